@@ -1,0 +1,65 @@
+"""A program written against release 0.1 keeps working. Later releases may add to what is pinned here."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+import release_surface
+from helpers import DATA, relative_l2
+
+RELEASE = DATA / "release-0.1"
+
+
+def released(part):
+    return json.loads((RELEASE / f"{part}.json").read_text())
+
+
+def test_every_flag_is_still_taken():
+    now = release_surface.flags()
+    for name, then in released("flags").items():
+        flag = now[name]
+        assert flag["is_flag"] == then["is_flag"], name
+        assert flag["required"] <= then["required"] and flag["repeatable"] >= then["repeatable"], name
+        assert set(flag["choices"]) >= set(then["choices"]), name
+        # A precision that is not given means fp32, which the outputs below show.
+        assert flag["default"] == then["default"] or (then["default"], flag["default"]) == ("fp32", None), name
+
+
+def test_every_public_name_still_takes_its_arguments():
+    now = release_surface.names()
+    for name, then in released("names").items():
+        assert now[name][: len(then)] == then, name
+        assert all(default is not None for _, _, default in now[name][len(then) :]), name
+
+
+def test_every_command_keeps_its_exit_code_and_its_json_keys():
+    now = release_surface.commands()
+    for line, then in released("commands").items():
+        assert now[line]["code"] == then["code"], line
+        assert not set(then["keys"].split()) - set(now[line]["keys"].split()), line
+
+
+def test_check_takes_the_same_rows_by_default(cli):
+    cli("example", "bert", ".")
+    rows = cli("check", "recipe.py", "weights.safetensors", "--input", "inputs.npz", "--json").json["precisions"]
+    assert list(rows) == ["fp32", "fp16", "bf16", "int8", "fp8", "int4"]
+
+
+@pytest.mark.parametrize("example", release_surface.EXAMPLES)
+def test_the_oracle_gives_the_released_outputs_from_the_released_scales(cli, capfd, example):
+    cli("example", example, ".")
+    if example != "linear":
+        shutil.copy(RELEASE / f"{example}-scales.safetensors", "scales.safetensors")
+    pinned = np.load(RELEASE / "outputs.npz")
+    for precision in release_surface.precisions_of(example):
+        for name, found in release_surface.outputs(example, precision, "scales.safetensors").items():
+            then, exact = (pinned[f"{example}/{each}/{name}"] for each in (precision, "fp32"))
+            own_error = relative_l2(then, exact)
+            if precision in ("fp16", "bf16") and example != "linear":
+                # The pass may round these in other places, and must not make them worse.
+                assert 0.5 * own_error < relative_l2(found, exact) < 1.15 * own_error, precision
+            else:
+                assert relative_l2(found, then) < max(1e-5, 0.05 * own_error), precision
+    assert "another network" not in capfd.readouterr().err
