@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from tensoracle_cli.dtypes import DTYPE, DTYPE_OF_TENSORRT, TENSORRT_DTYPE
 from tensoracle_cli.errors import InputError, listing
-from tensoracle_cli.precision import DTYPE, DTYPE_OF_TENSORRT, TENSORRT_DTYPE
 
 Shape = tuple[int, ...]
 

@@ -11,11 +11,11 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
+from tensoracle_cli.arrays import Array, carrier
 from tensoracle_cli.declaration import TensorSpec
+from tensoracle_cli.dtypes import DTYPE_OF_TENSORRT
 from tensoracle_cli.errors import InputError
 from tensoracle_cli.network.facade import facade, trt_dtype
-from tensoracle_cli.precision import DTYPE_OF_TENSORRT
-from tensoracle_cli.rounding import Array, carrier
 
 __all__ = [
     *("Model", "Tensor", "batch_norm", "concat", "conv", "embedding", "gelu", "layer_norm", "linear", "max_pool"),

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tensoracle_cli.arrays import Array
 from tensoracle_cli.errors import InputError
-from tensoracle_cli.rounding import Array
 
 __all__ = ["Tables", "WeightCodes", "dequantize", "make_tables", "matmul", "quantize_weights"]
 

@@ -6,6 +6,7 @@ from tensoracle_cli.cli.main import execute
 from tensoracle_cli.engine import cuda
 from tensoracle_cli.engine.target import Target
 from tensoracle_cli.errors import UnsupportedError
+from tensoracle_cli.ir.precision import FP32
 from tensoracle_cli.workflows.example import example
 
 settings.register_profile(
@@ -33,7 +34,7 @@ def workspace(request, tmp_path, monkeypatch):
         try:
             target = Target.here()
             target.require_gpu()
-            target.require(["fp32"])
+            target.require([FP32])
         except UnsupportedError as error:
             pytest.skip(error.message)
     elif cuda.find_gpu():

@@ -15,6 +15,8 @@ from safetensors.numpy import save_file
 ROOT = Path(__file__).parent.parent
 DATA = ROOT / "tests" / "data"
 RECIPES = ROOT / "recipes"
+RECIPE_DEFAULT = ("fp32", "fp16", "bf16", "int8", "fp8")
+PASS_DEFAULT = (*RECIPE_DEFAULT, "int4")
 COMMAND = [sys.executable, "-m", "tensoracle_cli"]
 
 

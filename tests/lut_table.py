@@ -4,11 +4,12 @@ import numpy as np
 
 from helpers import DATA, RECIPES, checkpoint
 from tensoracle_cli import lut
+from tensoracle_cli.ir.products import products_of
+from tensoracle_cli.model.model import Model
+from tensoracle_cli.model.samples import Data
+from tensoracle_cli.model.source import Source
 from tensoracle_cli.oracle.evaluate import Oracle
-from tensoracle_cli.passes.products import products_of
-from tensoracle_cli.workflows.data import Data
-from tensoracle_cli.workflows.defining import Definer
-from tensoracle_cli.workflows.source import Source
+from tensoracle_cli.passes.site import weights_of
 
 REAL_LAYER = "encoder.layer.3.intermediate.dense"
 COLUMNS = (
@@ -49,10 +50,10 @@ def gaussian():
 
 def real():
     source = Source(RECIPES / "bert.py", (checkpoint("sentence-transformers/all-MiniLM-L6-v2"),))
-    graph = Definer(source, source.target(), Data()).define("fp32").graph
+    graph = Model(source, source.target(), Data()).at(None).graph
     batch = dict(np.load(DATA / "minilm-inputs.npz"))
     node, (x, _), _ = next(step for step in Oracle(graph).start(batch)[1] if step[0].name == REAL_LAYER)
-    return x[batch["attention_mask"] > 0], products_of(graph)[node].weights()
+    return x[batch["attention_mask"] > 0], weights_of(products_of(graph)[node])
 
 
 if __name__ == "__main__":

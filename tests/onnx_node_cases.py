@@ -10,18 +10,19 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
+from tensoracle_cli.arrays import carrier, widen
 from tensoracle_cli.declaration import EngineBuild, InputShape
 from tensoracle_cli.engine.building import build_plan
 from tensoracle_cli.engine.runner import Runner
 from tensoracle_cli.engine.target import Target
 from tensoracle_cli.errors import TensoracleError
 from tensoracle_cli.events import Listener
-from tensoracle_cli.network import library, onnx_file
+from tensoracle_cli.frontends import onnx_file
+from tensoracle_cli.model.engines import load_plan
+from tensoracle_cli.network import library
 from tensoracle_cli.network.definition import Network
-from tensoracle_cli.network.readback import Reading
+from tensoracle_cli.network.readback import Readback
 from tensoracle_cli.oracle.evaluate import Oracle
-from tensoracle_cli.rounding import carrier, widen
-from tensoracle_cli.workflows.engines import load_plan
 
 
 @cache
@@ -73,7 +74,7 @@ def outcome(case):
     if network is None:
         return "unparsed"
     try:
-        graph = Reading(network).graph
+        graph = Readback(network).graph
         outputs = Oracle(graph).run(inputs_of(case, graph))
     except TensoracleError as error:
         return f"refused: {error.message}"
@@ -82,12 +83,8 @@ def outcome(case):
 
 def engine_outputs(network, graph, inputs):
     """Builds a network for this GPU and runs it once."""
-    target, reading = Target.here(), Reading(network)
-    values = {
-        name: inputs[name].ravel().tolist()
-        for name, t in reading.graph.inputs.items()
-        if reading.handles[t].is_shape_tensor
-    }
+    target = Target.here()
+    values = {name: inputs[name].ravel().tolist() for name in Readback(network).shape_inputs()}
     declaration = EngineBuild({name: InputShape.fixed(inputs[name].shape) for name in graph.inputs})
     plan = build_plan(network, declaration, values, target, [target.sm], Listener())
     with Runner(load_plan(plan, target, None)) as runner:

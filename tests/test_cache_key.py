@@ -16,6 +16,7 @@ from tensoracle_cli.cache import digest
 from tensoracle_cli.cache.manifest import key_of, read_manifest
 from tensoracle_cli.engine.cuda import Gpu
 from tensoracle_cli.engine.target import Target
+from tensoracle_cli.passes.formats import PRECISIONS
 
 MARK = np.float32(np.sqrt([2, 3, 5, 7]))  # Values whose bytes can be found in a plan.
 TIMES = 'model.output("y", model.input("x", "float32", (4,)) * (np.float32({}) * np.float32(np.sqrt([2, 3, 5, 7]))))'
@@ -222,7 +223,7 @@ def test_an_entry_from_another_library_version_is_a_miss(cli, linear):
 
 
 def test_a_plan_is_a_hit_on_any_gpu_that_it_covers():
-    portable = Target.here().record(["fp8"])
+    portable = Target.here().record([PRECISIONS["fp8"]])
     accepted = [
         dataclasses.replace(Target.here(), gpu=Gpu("any", sm, "13.0", 0)).accepts(portable) for sm in (86, 89, 90, 120)
     ]

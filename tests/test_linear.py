@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from helpers import inputs, outputs, recipe, save_weights, spawn
-from tensoracle_cli.precision import RECIPE_DEFAULT
+from helpers import RECIPE_DEFAULT, inputs, outputs, recipe, save_weights, spawn
 
 DATA = ("--input", "inputs.npz")
 

@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from helpers import DATA, RECIPES, checkpoint, download, inputs, normal, outputs, relative_l2
-from tensoracle_cli.precision import PASS_DEFAULT
+from helpers import DATA, PASS_DEFAULT, RECIPES, checkpoint, download, inputs, normal, outputs, relative_l2
 
 MODELS = {
     "minilm": ("bert.py", "sentence-transformers/all-MiniLM-L6-v2"),

@@ -11,13 +11,14 @@ import onnx_node_cases
 from helpers import inputs, normal, outputs, recipe
 from tensoracle_cli.comparison import soundness
 from tensoracle_cli.comparison.verdict import tally
-from tensoracle_cli.network.readback import Reading
+from tensoracle_cli.ir.rounding import quantize, round_to
+from tensoracle_cli.model.model import Model
+from tensoracle_cli.model.samples import Data
+from tensoracle_cli.model.source import Source
+from tensoracle_cli.network.readback import Readback
 from tensoracle_cli.oracle.evaluate import Oracle
 from tensoracle_cli.oracle.ops.pointwise import erf
-from tensoracle_cli.rounding import quantize, round_to
-from tensoracle_cli.workflows.data import Data
-from tensoracle_cli.workflows.defining import Definer
-from tensoracle_cli.workflows.source import Source
+from tensoracle_cli.passes.formats import parse_precision
 
 # Where the network that TensorRT's parser makes is not the ONNX operator. The oracle follows TensorRT.
 TENSORRT_DIFFERS = {
@@ -57,7 +58,7 @@ def test_the_onnx_node_tests_are_right_or_refused_or_known_to_differ():
 @pytest.mark.parametrize("name", layer_samples.SAMPLES)
 def test_the_layers_of_the_network_api_follow_their_formulas(name):
     network, given, expected = layer_samples.made(name)
-    (found,) = Oracle(Reading(network).graph).run(given).values()
+    (found,) = Oracle(Readback(network).graph).run(given).values()
     assert found.shape == expected.shape
     np.testing.assert_allclose(found, expected, atol=1e-5)
 
@@ -126,13 +127,13 @@ def test_a_recipes_own_scale_must_be_positive(cli, bad):
 def test_memory_follows_the_live_tensors(tmp_path):
     recipe('x = model.input("x", "float32", (8,))\nfor _ in range(50): x = layers.tanh(x) + 1\nmodel.output("y", x)')
     source = Source(tmp_path / "recipe.py")
-    defined = Definer(source, source.target(), Data()).define("fp16")
-    oracle, made = Oracle(defined.graph), []
+    variant = Model(source, source.target(), Data()).at(parse_precision("fp16"))
+    oracle, made = Oracle(variant.graph), []
     for _, _, results in oracle.start({"x": normal(8)})[1]:
         made += map(weakref.ref, results)
         assert sum(each() is not None for each in made) <= 4
-    network = weakref.ref(defined.reading.network)
-    del defined, oracle, _, results
+    network = weakref.ref(variant.definition.network.network)
+    del variant, oracle, _, results
     gc.collect()
     assert network() is None
 

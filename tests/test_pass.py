@@ -5,14 +5,11 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from safetensors.numpy import save_file
 
 from helpers import inputs, normal, onnx_model, outputs, recipe, relative_l2, save_weights
-from tensoracle_cli import precision as precisions
 from tensoracle_cli.engine.target import Target
-from tensoracle_cli.passes import lookup
+from tensoracle_cli.passes.formats import lut
 
 DENSE = 'model.output("y", layers.linear(model.input("x", "float32", (4, {})), "fc"))'
 
@@ -202,54 +199,8 @@ def test_a_network_with_no_names_keeps_its_outputs_and_builds(cli, precision):
 
 def test_a_lookup_plan_that_is_too_large_is_refused_with_its_size(cli):
     body = 'x = model.input("x", "float32", (1, 1))\nmodel.output("y", x @ np.ones((1, 5 << 20), np.float32))'
-    assert lookup.MAX_PLAN_BYTES == 2 << 30
+    assert lut.MAX_PLAN_BYTES == 2 << 30
     assert "2.5 GiB" in cli("build", *recipe(body), "-p", "lut4", code=3).err
-
-
-STEPS = [
-    "layers.linear(a, 'fc')",
-    "a + b",
-    "a * b",
-    "a * a",
-    "layers.gelu(a) - 0.5",
-    "layers.softmax(a)",
-    "layers.layer_norm(a, 'norm')",
-    "layers.where(a > b, a, -1e9) * 1e-9",
-    "a - a.mean(0, keepdims=True)",
-    "a @ b.transpose(1, 0) @ b / 50",
-    "layers.take(layers.concat([a, b], 1), np.arange(0, 32, 2), 1)",
-    "layers.conv(a.reshape(0, 4, 2, 2), 'conv').reshape(0, 16)",
-]
-
-
-@settings(max_examples=40)
-@given(
-    st.lists(st.tuples(st.sampled_from(STEPS), st.integers(0, 9), st.integers(0, 9)), max_size=6),
-    st.sampled_from(precisions.ALL[1:]),
-    st.sets(st.integers(0, 9), max_size=2),
-)
-def test_the_pass_keeps_the_interface_and_keeping_everything_gives_fp32(cli, steps, precision, tapped):
-    lines = ['t = [model.input("x", "float32", (-1, 16))]', "t.append(layers.linear(t[0], 'fc'))"]
-    lines += [f"a, b = t[-1 - {i} % len(t)], t[{j} % len(t)]; t.append({step})" for step, i, j in steps]
-    lines += ['model.output("flag", t[-1] > 0)', 'model.output("y", t[-1] + t[1])']
-    lines += [f'model.output("tap{i}", t[{i} % len(t)])' for i in tapped]
-    weights = {
-        "fc__weight": normal(16, 16) / 4,
-        "fc__bias": normal(16),
-        "conv__weight": normal(4, 4, 3, 3) / 6,
-        "conv__bias": normal(4),
-    }
-    source = recipe("\n".join(lines), norm__weight=np.ones(16), norm__bias=np.zeros(16), **weights)
-    data = inputs(x=normal(3, 16))
-    cli("calibrate", *source, *data, "-o", "scales.safetensors")
-    narrow = (*source, "scales.safetensors", "-p", precision)
-    before, after = (cli("inspect", *arguments, "--json").json for arguments in (source, narrow))
-    assert (after["inputs"], after["outputs"]) == (before["inputs"], before["outputs"])
-    exact, found, kept = (outputs(cli, *arguments, *data) for arguments in (source, narrow, (*narrow, "--keep", "*")))
-    assert 0 < relative_l2(found["y"], exact["y"]) < np.inf
-    for name, array in exact.items():
-        assert found[name].shape == array.shape
-        np.testing.assert_array_equal(kept[name], array)
 
 
 def test_scales_with_no_precision_in_their_names_come_with_a_warning(cli):

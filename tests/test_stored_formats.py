@@ -8,11 +8,11 @@ import pytest
 from helpers import DATA
 from tensoracle_cli.cache import digest
 from tensoracle_cli.engine.target import Target
-from tensoracle_cli.precision import ALL
-from tensoracle_cli.workflows.data import Data
-from tensoracle_cli.workflows.defining import Definer
-from tensoracle_cli.workflows.plans import SHAPING_VERSION
-from tensoracle_cli.workflows.source import Source
+from tensoracle_cli.model.cached_plans import SHAPING_VERSION
+from tensoracle_cli.model.model import Model
+from tensoracle_cli.model.samples import Data
+from tensoracle_cli.model.source import Source
+from tensoracle_cli.passes.formats import PRECISIONS
 
 SOURCE = ("recipe.py", "weights.safetensors", "scales.safetensors", "--precision", "int8", "--policy", "policy.toml")
 
@@ -46,10 +46,11 @@ def test_the_shaping_version_is_raised_when_the_networks_change(cli):
         cli("example", name, name)
         source = (f"{name}/recipe.py", f"{name}/weights.safetensors")
         cli("calibrate", *source, "--input", f"{name}/inputs.npz", "-o", f"{name}.safetensors")
-        networks += [layers_of(Source(Path(source[0]), (Path(source[1]), Path(f"{name}.safetensors"))), p) for p in ALL]
-    assert (SHAPING_VERSION, digest.of_json(networks)) == (1, "83cd062eb355ff6d9823a17236f3d4dd")
+        opened = Source(Path(source[0]), (Path(source[1]), Path(f"{name}.safetensors")))
+        model = Model(opened, opened.target(), Data())
+        networks += [layers_of(model.at(precision).graph) for precision in PRECISIONS.values()]
+    assert (SHAPING_VERSION, digest.of_json(networks)) == (2, "c3103b51be5aaafceb50356c3e3418c0")
 
 
-def layers_of(source, precision):
-    graph = Definer(source, source.target(), Data()).define(precision).graph
+def layers_of(graph):
     return [(node.name, node.kind, [graph.tensors[tensor].dtype for tensor in node.outputs]) for node in graph.nodes]

@@ -12,7 +12,7 @@ from tensoracle_cli.errors import InputError, UnsupportedError
 
 if TYPE_CHECKING:
     from tensoracle_cli.comparison.limits import Limits
-    from tensoracle_cli.workflows.source import Source
+    from tensoracle_cli.model.source import Source
 
 OUTSIDE_THE_LIMITS = 1
 
@@ -31,7 +31,7 @@ def _warn_if_unused(source: "Source", precision: str | None, out: Output) -> Non
 
 def build(
     source: "Source",
-    precision: options.Precision = "fp32",
+    precision: options.Precision = None,
     force: Annotated[bool, Option("--force", help="Build even if the cache has the plan.")] = False,
     output: Annotated[
         Path | None, options.output_option("PLAN", "Also export the plan, with PLAN.json beside it.")
@@ -40,12 +40,12 @@ def build(
     out: Output,
 ) -> None:
     """Build a plan, or find it in the cache."""
-    from tensoracle_cli.cli.reports import plans
+    from tensoracle_cli.cli.reports import summaries
     from tensoracle_cli.workflows.build import build
 
     _warn_if_unused(source, precision, out)
-    built = build(source, precision, out, force=force, export=output)
-    out.show(plans.built_json(built, output), lambda: plans.built_document(built, output))
+    built = build(source, options.parsed(precision), out, force=force, export=output)
+    out.show(summaries.built_json(built, output), lambda: summaries.built_document(built, output))
 
 
 def run(
@@ -60,15 +60,15 @@ def run(
     out: Output,
 ) -> None:
     """Run one batch and write the outputs."""
-    from tensoracle_cli.cli.reports import plans
-    from tensoracle_cli.workflows.data import open_data
+    from tensoracle_cli.cli.reports import summaries
+    from tensoracle_cli.model.samples import open_data
     from tensoracle_cli.workflows.run import run
 
     _warn_if_unused(source, precision, out)
-    ran = run(source, precision, open_data(inputs or ()), output, device, rounding, out)
+    ran = run(source, options.parsed(precision), open_data(inputs or ()), output, device, rounding, out)
     if ran.device.kind == "cpu" and device == "auto":
         out.warn(f"not a GPU result, but from {ran.device.description}")
-    out.show(plans.ran_json(ran), lambda: plans.ran_document(ran))
+    out.show(summaries.ran_json(ran), lambda: summaries.ran_document(ran))
 
 
 def compare(
@@ -83,14 +83,14 @@ def compare(
     out: Output,
 ) -> int:
     """Compare two files of arrays."""
-    from tensoracle_cli.cli.reports import errors
+    from tensoracle_cli.cli.reports import verdicts
     from tensoracle_cli.workflows.compare import compare
 
     out.plan_reports((candidate, reference, limits.path), junit=junit, markdown=markdown, html=html)
     if limits.precisions and precision is None:
         out.warn(f"the [precision] tables of {limits.path} apply only with --precision")
-    compared = compare(candidate, reference, limits, precision, histogram=html is not None)
-    out.show(errors.compared_json(compared), lambda: errors.compared_document(compared))
+    compared = compare(candidate, reference, limits, options.parsed(precision), histogram=html is not None)
+    out.show(verdicts.compared_json(compared), lambda: verdicts.compared_document(compared))
     return _gate(compared.passed, limits, out)
 
 
@@ -112,9 +112,9 @@ def check(
     out: Output,
 ) -> int:
     """Hold each precision's error against the limits."""
-    from tensoracle_cli.cli.reports import errors
+    from tensoracle_cli.cli.reports import verdicts
+    from tensoracle_cli.model.samples import open_data
     from tensoracle_cli.workflows.check import check
-    from tensoracle_cli.workflows.data import open_data
 
     data = open_data(inputs or (), samples)
     out.plan_reports(
@@ -123,9 +123,9 @@ def check(
         markdown=markdown,
         html=html,
     )
-    checked = check(source, precisions or (), data, reference, limits, device, rounding, out)
-    out.show(errors.checked_json(checked), lambda: errors.checked_document(checked))
-    return _gate(checked.passed, limits, out)
+    checked = check(source, options.all_parsed(precisions), data, reference, limits, device, rounding, out)
+    out.show(verdicts.checked_json(checked), lambda: verdicts.checked_document(checked), checked.error)
+    return checked.error.exit_code if checked.error else _gate(checked.passed, limits, out)
 
 
 def explain(
@@ -141,21 +141,21 @@ def explain(
     out: Output,
 ) -> None:
     """Show which layers a precision's error comes from."""
-    from tensoracle_cli.cli.reports import layers
-    from tensoracle_cli.workflows.data import open_data
+    from tensoracle_cli.cli.reports import by_layer
+    from tensoracle_cli.model.samples import open_data
     from tensoracle_cli.workflows.explain import explain
 
     data = open_data(inputs or ())
     out.plan_reports((source.recipe, *source.weights, *data.files()), markdown=markdown, html=html)
-    explained = explain(source, precision or "fp32", data, rounding, out)
-    out.show(layers.explained_json(explained), lambda: layers.explained_document(explained, top))
+    explained = explain(source, options.parsed(precision), data, rounding, out)
+    out.show(by_layer.explained_json(explained), lambda: by_layer.explained_document(explained, top))
 
 
 def calibrate(
     source: "Source",
     output: Annotated[Path, options.output_option("SCALES", "The .safetensors file to write.")],
     precisions: Annotated[
-        list[str] | None, options.precision_option("int8 or fp8. Repeatable. [default: both]")
+        list[str] | None, options.precision_option("int8 or fp8, or a form of either. Repeatable. [default: both]")
     ] = None,
     inputs: options.Inputs = None,
     samples: options.Samples = None,
@@ -169,23 +169,22 @@ def calibrate(
     out: Output,
 ) -> None:
     """Find activation scales for int8 and fp8."""
-    from tensoracle_cli.cli.reports import layers
-    from tensoracle_cli.precision import CALIBRATED
+    from tensoracle_cli.cli.reports import by_layer
+    from tensoracle_cli.model.samples import open_data
     from tensoracle_cli.workflows.calibrate import calibrate
-    from tensoracle_cli.workflows.data import open_data
 
     if percentile is not None and method != "percentile":
         raise InputError("--percentile goes with --method percentile")
     data = open_data(inputs or (), samples)
     found = calibrate(
-        source, precisions or CALIBRATED, data, output, method, 99.99 if percentile is None else percentile, out
+        source, options.all_parsed(precisions), data, output, method, 99.99 if percentile is None else percentile, out
     )
-    out.show(layers.calibrated_json(found), lambda: layers.calibrated_document(found))
+    out.show(by_layer.calibrated_json(found), lambda: by_layer.calibrated_document(found))
 
 
 def tune(
     source: "Source",
-    precision: options.Precision,
+    precision: options.NeededPrecision,
     output: Annotated[Path, options.output_option("POLICY", "The TOML file to write.")],
     inputs: options.Inputs = None,
     samples: options.Samples = None,
@@ -197,12 +196,13 @@ def tune(
     out: Output,
 ) -> int:
     """Find few layers to keep wide so that limits hold."""
-    from tensoracle_cli.cli.reports import errors
-    from tensoracle_cli.workflows.data import open_data
+    from tensoracle_cli.cli.reports import verdicts
+    from tensoracle_cli.model.samples import open_data
     from tensoracle_cli.workflows.tune import tune
 
-    tuned = tune(source, precision, open_data(inputs or (), samples), limits, output, device, rounding, trials, out)
-    out.show(errors.tuned_json(tuned), lambda: errors.tuned_document(tuned))
+    (parsed,), data = options.all_parsed([precision]), open_data(inputs or (), samples)
+    tuned = tune(source, parsed, data, limits, output, device, rounding, trials, out)
+    out.show(verdicts.tuned_json(tuned), lambda: verdicts.tuned_document(tuned))
     return _gate(tuned.passed, limits, out)
 
 
@@ -217,18 +217,19 @@ def bench(
     html: options.Html = None,
     *,
     out: Output,
-) -> None:
+) -> int:
     """Time each precision on the GPU, beside its error."""
     from tensoracle_cli.cli.reports import speed
+    from tensoracle_cli.model.samples import open_data
     from tensoracle_cli.workflows.bench import bench
-    from tensoracle_cli.workflows.data import open_data
 
     if device == "cpu":
         raise UnsupportedError("bench needs a GPU: the oracle's time says nothing of an engine's")
     data = open_data(inputs or ())
     out.plan_reports((source.recipe, *source.weights, *data.files()), markdown=markdown, html=html)
-    benched = bench(source, precisions or (), data, warmup, iterations, out)
-    out.show(speed.benched_json(benched), lambda: speed.benched_document(benched))
+    benched = bench(source, options.all_parsed(precisions), data, warmup, iterations, out)
+    out.show(speed.benched_json(benched), lambda: speed.benched_document(benched), benched.error)
+    return benched.error.exit_code if benched.error else 0
 
 
 def inspect(
@@ -236,7 +237,7 @@ def inspect(
     recipe: Annotated[
         Path | None, Argument(metavar="TARGET", help="A recipe, a tensor file, a plan or a cache key.")
     ] = None,
-    precision: options.Precision = "fp32",
+    precision: options.Precision = None,
     *,
     out: Output,
 ) -> None:
@@ -245,7 +246,8 @@ def inspect(
     from tensoracle_cli.workflows.inspect import inspect, machine
 
     _warn_if_unused(source, precision, out)
-    data, document = views.present(machine(source.library) if recipe is None else inspect(source, precision, out))
+    view = machine(source.library) if recipe is None else inspect(source, options.parsed(precision), out)
+    data, document = views.present(view)
     out.show(data, lambda: document)
 
 
@@ -257,11 +259,11 @@ def example(
     out: Output,
 ) -> None:
     """Write a small project that runs as it is."""
-    from tensoracle_cli.cli.reports import plans
+    from tensoracle_cli.cli.reports import summaries
     from tensoracle_cli.workflows.example import example
 
     written = example(name, folder, force=force)
-    out.show({"name": name, "folder": folder, "files": written.files}, lambda: plans.example_document(written))
+    out.show({"name": name, "folder": folder, "files": written.files}, lambda: summaries.example_document(written))
 
 
 COMMANDS: dict[str, Callable[..., int | None]] = {

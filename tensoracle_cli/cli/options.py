@@ -12,18 +12,20 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, Option
 
-from tensoracle_cli import precision as precisions
 from tensoracle_cli.cli import terminal
 from tensoracle_cli.cli.output import Output
 from tensoracle_cli.errors import InputError
 
 if TYPE_CHECKING:
     from tensoracle_cli.comparison.limits import Limits
-    from tensoracle_cli.workflows.source import Source
+    from tensoracle_cli.ir.precision import AnyPrecision
+    from tensoracle_cli.model.source import Source
 
 
 def _complete_precision(incomplete: str) -> list[str]:
-    return [name for name in precisions.ALL if name.startswith(incomplete)]
+    from tensoracle_cli.passes.formats import PRECISIONS
+
+    return [name for name in PRECISIONS if name.startswith(incomplete)]
 
 
 def precision_option(help: str) -> Any:
@@ -34,8 +36,19 @@ def output_option(metavar: str, help: str) -> Any:
     return Option("--output", "-o", metavar=metavar, help=help)
 
 
-_NAMES = "fp32, fp16, bf16, int8, fp8, int4, lut1 to lut4, or a recipe's own."
-Precision = Annotated[str, precision_option(_NAMES)]
+def parsed(name: str | None) -> "AnyPrecision | None":
+    return None if name is None else all_parsed([name])[0]
+
+
+def all_parsed(names: list[str] | None) -> "list[AnyPrecision]":
+    from tensoracle_cli.passes.formats import parse_precision
+
+    return list(map(parse_precision, names or ()))
+
+
+_NAMES = "fp32, fp16, bf16, a format such as int8, FORMAT-fp16, FORMAT-bf16, or a recipe's own. `inspect` lists them."
+Precision = Annotated[str | None, precision_option(f"{_NAMES} [default: fp32]")]
+NeededPrecision = Annotated[str, precision_option(_NAMES)]
 Precisions = Annotated[list[str] | None, precision_option(f"Repeatable: {_NAMES} [default: all that the recipe has]")]
 Inputs = Annotated[
     list[str] | None,
@@ -93,7 +106,8 @@ def _source(
     ] = False,
 ) -> "Source":
     from tensoracle_cli.declaration import parse_input_shape
-    from tensoracle_cli.workflows.source import Source
+    from tensoracle_cli.model.source import Source
+    from tensoracle_cli.passes.policy import parse_keep
 
     digits = re.fullmatch(r"(?:sm_?)?([1-9]\d?)\.?(\d)", sm or "")
     if sm is not None and not digits:
@@ -104,7 +118,7 @@ def _source(
         tuple(weights or ()),
         {name: parse_input_shape(text) for name, text in shapes.items()},
         _pairs("--set", setting, lambda text: text.partition("=")),
-        tuple(keep or ()),
+        tuple(map(parse_keep, keep or ())),
         policy,
         library,
         int("".join(digits.groups())) if digits else None,

@@ -6,7 +6,7 @@ from typing import Any
 
 from tensoracle_cli.cli import terminal
 from tensoracle_cli.cli.reports.document import Document
-from tensoracle_cli.errors import InputError
+from tensoracle_cli.errors import InputError, TensoracleError
 from tensoracle_cli.files import require_writable, write_whole
 
 
@@ -24,15 +24,18 @@ class Output(terminal.Console):
         for path in self._reports.values():
             require_writable(path, sources=tuple(filter(None, sources)))
 
-    def show(self, data: Any, draw: Callable[[], Document]) -> None:
+    def show(self, data: Any, draw: Callable[[], Document], error: TensoracleError | None = None) -> None:
+        """`error` is what spoilt a part of the result."""
         from importlib import import_module
 
         self.close()
         for kind, path in self._reports.items():
             write_whole(path, import_module(f"{__package__}.reports.{kind}").render(draw()).encode())
         if self._as_json:
-            terminal.write_json(data)
+            terminal.write_json(data | terminal.error_json(error) if error else data)
         else:
             from tensoracle_cli.cli.reports import text
 
             terminal.write(text.render(draw()))
+        if error:
+            terminal.print_error(error)

@@ -46,12 +46,25 @@ def _strict(value: Any) -> Any:
 
 
 def show_error(error: TensoracleError) -> int:
-    """Call while the exception is being handled. Returns the exit code."""
+    """Returns the exit code."""
+    print_error(error)
+    if state.as_json:
+        write_json(error_json(error))
+    return error.exit_code
+
+
+def error_json(error: TensoracleError) -> dict[str, Any]:
+    file, line = error.origin or (None, None)
+    about = {"message": error.message, "hint": error.hint, "file": file, "line": line, "exit_code": error.exit_code}
+    return {"error": about}
+
+
+def print_error(error: TensoracleError) -> None:
     import linecache
     import traceback
 
     if state.debug:
-        traceback.print_exc()
+        traceback.print_exception(sys.exception() or error)
     lines = [f"error: {error.message}"]
     if error.origin:
         linecache.checkcache(error.origin.file)
@@ -59,20 +72,6 @@ def show_error(error: TensoracleError) -> int:
         lines += [f"  at {short_path(error.origin.file)}:{error.origin.line}", *([f"    {code}"] if code else [])]
     lines += [f"hint: {error.hint}"] if error.hint else []
     print("\n".join(printable(part) for line in lines for part in line.split("\n")), file=sys.stderr)
-    if state.as_json:
-        file, line = error.origin or (None, None)
-        write_json(
-            {
-                "error": {
-                    "message": error.message,
-                    "hint": error.hint,
-                    "file": file,
-                    "line": line,
-                    "exit_code": error.exit_code,
-                }
-            }
-        )
-    return error.exit_code
 
 
 class Console(Listener):

@@ -8,10 +8,10 @@ from decimal import Context, Decimal, localcontext
 import numpy as np
 from numpy.typing import ArrayLike
 
+from tensoracle_cli.arrays import Array, widen
 from tensoracle_cli.comparison.limits import checked_limit
 from tensoracle_cli.declaration import format_shape
 from tensoracle_cli.errors import InputError
-from tensoracle_cli.rounding import Array, widen
 
 CHUNK = 1 << 15  # Elements: the three float64 buffers then stay in the CPU's cache.
 _ORDINARY = (1e-200, 1e200)  # Sums of squares in this range have neither overflowed nor lost their terms.

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from tensoracle_cli.arrays import Array, widen
 from tensoracle_cli.comparison.metrics import Accumulator
-from tensoracle_cli.rounding import Array, widen
 from tensoracle_cli.tensors.stored import StoredTensor
 
 BUFFER = 1 << 16  # Elements read at a time.

@@ -4,10 +4,10 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from decimal import ROUND_CEILING, Context, Decimal
 
+from tensoracle_cli.arrays import Array
 from tensoracle_cli.comparison.limits import Limit, Limits
 from tensoracle_cli.comparison.metrics import Accumulator, OutputComparison, shape_problem
 from tensoracle_cli.errors import listing
-from tensoracle_cli.rounding import Array
 
 
 @dataclass(frozen=True)

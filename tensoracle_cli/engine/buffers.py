@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from tensoracle_cli.arrays import Array
 from tensoracle_cli.declaration import Shape
 from tensoracle_cli.engine import cuda
-from tensoracle_cli.rounding import Array
 
 MAX_LENT = 3  # Results of one output that may sit in pinned memory at once. Later ones are ordinary arrays.
 

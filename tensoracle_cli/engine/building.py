@@ -13,7 +13,8 @@ from tensoracle_cli.engine import cuda
 from tensoracle_cli.engine.target import Target
 from tensoracle_cli.errors import BuildError, UnsupportedError, listing
 from tensoracle_cli.events import Listener
-from tensoracle_cli.graph import Graph
+from tensoracle_cli.ir.graph import Graph
+from tensoracle_cli.ir.operators import Op
 from tensoracle_cli.network import library
 from tensoracle_cli.network.definition import Network
 
@@ -23,9 +24,9 @@ def require_buildable(graph: Graph, target: Target) -> None:
     int8_convolutions = [
         node.name
         for node in graph.nodes
-        if node.op == "CONVOLUTION"
+        if node.op is Op.CONVOLUTION
         and (source := graph.producer.get(node.reads[0]))
-        and source.op == "DEQUANTIZE"
+        and source.op is Op.DEQUANTIZE
         and graph.tensors[source.reads[0]].dtype == "int8"
     ]
     if int8_convolutions and target.library.is_rtx_1_6:

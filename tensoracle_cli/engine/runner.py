@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from tensoracle_cli.arrays import Array, numpy_dtype
+from tensoracle_cli.dtypes import is_float
 from tensoracle_cli.engine import cuda
 from tensoracle_cli.engine.buffers import Buffer
-from tensoracle_cli.engine.graphs import capture
-from tensoracle_cli.engine.plans import Execution, LoadedPlan
-from tensoracle_cli.precision import is_float
-from tensoracle_cli.rounding import Array, numpy_dtype
+from tensoracle_cli.engine.cuda_graphs import capture
+from tensoracle_cli.engine.execution import Execution, LoadedPlan
 from tensoracle_cli.tensors.convert import conform
 
 

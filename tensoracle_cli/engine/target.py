@@ -1,4 +1,4 @@
-"""Which GPUs a plan is for."""
+"""Which GPUs a plan is for, and which precisions each of them has."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -6,9 +6,42 @@ from typing import Any
 
 from tensoracle_cli import support
 from tensoracle_cli.engine.cuda import Gpu, find_gpu, why_no_gpu
-from tensoracle_cli.errors import UnsupportedError
+from tensoracle_cli.errors import UnsupportedError, listing
+from tensoracle_cli.ir.precision import FP16, AnyPrecision, Float, Precision
 from tensoracle_cli.network import library as libraries
-from tensoracle_cli.support import Library
+from tensoracle_cli.passes.formats import PRECISIONS
+from tensoracle_cli.support import Library, sm_names
+
+_EXTRA_HINT = "Install the [tensorrt] extra, which brings TensorRT 11."
+
+
+def has(sm: int, precision: AnyPrecision, library: Library) -> bool:
+    """A recipe's own precision name is allowed here, and judged later by the types that its network holds."""
+    if library.name == support.RTX and sm < 80 and isinstance(precision, Precision):
+        return precision == FP16
+    return sm >= precision.first_sm
+
+
+def require(sm: int, precision: AnyPrecision, library: Library, *, allow_untested: bool = False) -> None:
+    if sm not in support.SMS and not allow_untested:
+        raise UnsupportedError(
+            f"sm{sm} is not in the support table, which lists {sm_names(support.SMS)}",
+            hint="Pass --allow-untested-sm to try it anyway.",
+        )
+    if sm in support.SMS and sm not in library.sms:
+        raise UnsupportedError(f"{library} does not run on sm{sm}, only on {sm_names(library.sms)}", hint=_EXTRA_HINT)
+    if not has(sm, precision, library):
+        bare = (each for each in PRECISIONS.values() if each.format is None or each.floats is Float.FP32)
+        having = tuple(other for other in library.sms if has(other, precision, library))
+        raise UnsupportedError(
+            f"sm{sm} has no {precision} under {library}; {precision} needs one of {sm_names(having)}",
+            hint=f"sm{sm} has: {listing((each for each in bare if has(sm, each, library)), 20)}.",
+        )
+
+
+def _portable_targets(needed: set[AnyPrecision], library: Library) -> tuple[int, ...]:
+    """The targets of a plan built with no GPU and no --sm."""
+    return tuple(sm for sm in support.RTX_TARGETS if sm >= 80 and all(has(sm, each, library) for each in needed))
 
 
 @dataclass(frozen=True)
@@ -28,11 +61,11 @@ class Target:
         """None: every SM that TensorRT-RTX can name."""
         return self.asked_sm or (self.gpu.sm if self.gpu else None)
 
-    def require(self, precisions: Iterable[str]) -> None:
+    def require(self, precisions: Iterable[AnyPrecision]) -> None:
         """Check the support table."""
         for precision in precisions:
             if self.sm is not None:
-                support.require(self.sm, precision, self.library, allow_untested=self.allow_untested)
+                require(self.sm, precision, self.library, allow_untested=self.allow_untested)
         if self.library.name == support.ENTERPRISE and (self.gpu is None or self.gpu.sm != self.sm):
             raise UnsupportedError(
                 f"{self.library} builds only for the GPU that is present, which is {self.gpu or 'none'}",
@@ -46,9 +79,9 @@ class Target:
             raise UnsupportedError(f"--sm {self.sm} is not this GPU, which is {self.gpu}")
         return self.gpu
 
-    def record(self, precisions: Iterable[str]) -> dict[str, Any]:
+    def record(self, precisions: Iterable[AnyPrecision]) -> dict[str, Any]:
         """For the key. TensorRT 11 tunes a plan to the model of GPU, and not only to its SM."""
-        sms = (self.sm,) if self.sm else support.portable_targets(set(precisions), self.library)
+        sms = (self.sm,) if self.sm else _portable_targets(set(precisions), self.library)
         return {"sms": list(sms), "portable": self.sm is None, "gpu": self._model}
 
     def accepts(self, recorded: dict[str, Any]) -> bool:

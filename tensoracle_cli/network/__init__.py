@@ -1,1 +1,1 @@
-"""Everything that touches a TensorRT network object: the library, its log, recording and reading back."""
+"""Everything that touches a TensorRT network object: the library, its log, reading a Graph and writing one."""

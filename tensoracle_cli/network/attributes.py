@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tensoracle_cli.graph import WEIGHT_ATTRIBUTES
+from tensoracle_cli.ir.operators import WEIGHT_ATTRIBUTES
 from tensoracle_cli.network.memory import values_of
 
 _WINDOW = "padding_mode pre_padding post_padding stride_nd"
@@ -58,7 +58,7 @@ LAYERS = {
     "TRIP_LIMIT": ("ITripLimitLayer", "kind"),
     "UNARY": ("IUnaryLayer", "op"),
 }
-ATTENTION = "norm_op causal_kind query_form key_value_form"
+ATTENTION = "norm_op causal_kind query_form key_value_form decomposable"
 
 
 def layer_type(layer: Any, trt: Any) -> str:
@@ -81,11 +81,11 @@ def read_attributes(layer: Any, names: str, inputs: tuple[int | None, ...], owne
         elif name in WEIGHT_ATTRIBUTES:
             attributes[name] = values_of(getattr(layer, name), owner)
         else:
-            attributes[name] = _plain(layer, name)
+            attributes[name] = read_attribute(layer, name)
     return attributes
 
 
-def _plain(layer: Any, name: str) -> Any:
+def read_attribute(layer: Any, name: str) -> Any:
     try:
         value = getattr(layer, name)
         if value is None or isinstance(value, bool | int | float | str):

@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
+from tensoracle_cli.arrays import Array
 from tensoracle_cli.declaration import format_shape
 from tensoracle_cli.errors import InputError, Origin
-from tensoracle_cli.graph import WEIGHT_ATTRIBUTES
+from tensoracle_cli.ir.operators import WEIGHT_ATTRIBUTES
 from tensoracle_cli.network.attributes import downcast
 from tensoracle_cli.network.facade import borrowed_weights, facade
 from tensoracle_cli.network.library import Loaded
 from tensoracle_cli.network.log import users_line
 from tensoracle_cli.network.memory import is_borrowed
-from tensoracle_cli.rounding import Array
 
 
 def shape_of(tensor: Any) -> tuple[int, ...] | None:
@@ -40,7 +40,7 @@ class Network:
         weights, data = borrowed_weights(array)
         # Memory that was read back from this network lives as long as it does. Holding it here would also make a
         # cycle, and through an array, which the garbage collector cannot see into.
-        if not is_borrowed(data):
+        if not is_borrowed(data, self):
             self.alive.append(data)
         return weights
 

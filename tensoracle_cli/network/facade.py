@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from tensoracle_cli.arrays import Array
+from tensoracle_cli.dtypes import DTYPE_OF_TENSORRT, TENSORRT_DTYPE
 from tensoracle_cli.errors import InputError
 from tensoracle_cli.network import memory
 from tensoracle_cli.network.library import MODULES, current
 from tensoracle_cli.network.log import users_line
-from tensoracle_cli.precision import DTYPE_OF_TENSORRT, TENSORRT_DTYPE
-from tensoracle_cli.rounding import Array
 
 
 @cache

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from tensoracle_cli.arrays import Array, numpy_dtype
+from tensoracle_cli.dtypes import DTYPE_OF_TENSORRT
 from tensoracle_cli.errors import UnsupportedError
-from tensoracle_cli.precision import DTYPE_OF_TENSORRT
-from tensoracle_cli.rounding import Array, numpy_dtype
 
 FOUR_BIT = ("int4", "float4_e2m1fn")
 
@@ -23,10 +23,10 @@ class _WeightsStruct(ctypes.Structure):
 
 
 class _Borrowed:
-    """Lends memory to NumPy. Every array made from it keeps the owner alive."""
+    """Lends memory to NumPy. Every array made from it keeps the owners alive."""
 
-    def __init__(self, address: int, size: int, owner: object) -> None:
-        self.owner = owner
+    def __init__(self, address: int, size: int, *owners: object) -> None:
+        self.owners = owners
         self.__array_interface__ = {"data": (address, True), "shape": (size,), "typestr": "|u1", "version": 3}
 
 
@@ -52,7 +52,7 @@ def values_of(weights: Any, owner: object) -> Array | None:
     if weights is None or weights.size == 0:
         return None
     if isinstance(weights, np.ndarray):
-        return np.asarray(_Borrowed(weights.ctypes.data, weights.nbytes, (owner, weights))).view(weights.dtype)
+        return np.asarray(_Borrowed(weights.ctypes.data, weights.nbytes, owner, weights)).view(weights.dtype)
     dtype = DTYPE_OF_TENSORRT[weights.dtype.name]
     raw = np.asarray(_Borrowed(_address(weights), byte_count(dtype, weights.size), owner))
     if dtype in FOUR_BIT:
@@ -60,10 +60,10 @@ def values_of(weights: Any, owner: object) -> Array | None:
     return raw.view(numpy_dtype(dtype))
 
 
-def is_borrowed(array: Any) -> bool:
+def is_borrowed(array: Any, owner: object) -> bool:
     while isinstance(array, np.ndarray):
         array = array.base
-    return isinstance(array, _Borrowed)
+    return isinstance(array, _Borrowed) and array.owners[0] is owner
 
 
 def packed(array: Array) -> Array:

@@ -5,16 +5,17 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from tensoracle_cli.dtypes import DTYPE_OF_TENSORRT
 from tensoracle_cli.errors import InputError, UnsupportedError
-from tensoracle_cli.graph import Graph, Node, Tensor, live_nodes
+from tensoracle_cli.ir.graph import Graph, Node, Tensor, live_nodes
+from tensoracle_cli.ir.operators import Op
 from tensoracle_cli.network.attributes import ATTENTION, LAYERS, downcast, layer_type, read_attributes
 from tensoracle_cli.network.definition import Network, shape_of
-from tensoracle_cli.precision import DTYPE_OF_TENSORRT
 
 _ONNX_NODE = re.compile(r"\[ONNX Layer: ([^|\]]+?)\s*[|\]]")
 
 
-class Reading:
+class Readback:
     """A Graph, and the real objects behind its numbers."""
 
     def __init__(self, network: Network) -> None:
@@ -32,7 +33,7 @@ class Reading:
             nodes = live_nodes(self._nodes(), outputs.values())
         tensors = {number: self._tensor(number, None) for number in inputs.values()}
         tensors |= {number: self._tensor(number, node) for node in nodes for number in node.outputs}
-        self.graph = Graph(nodes, tensors, inputs, outputs, self._dimension_names(inputs))
+        self.graph = Graph(nodes, tensors, inputs, outputs, self._dimension_names(inputs), len(self.handles))
 
     def shapes_at(self, inputs: Mapping[str, tuple[int, ...]]) -> dict[int, tuple[int, ...]]:
         """Every tensor's shape for these input shapes, by TensorRT's own inference. -1 where it cannot tell."""
@@ -45,6 +46,10 @@ class Reading:
                 }
             finally:
                 self._set_input_shapes(declared)
+
+    def shape_inputs(self) -> list[str]:
+        """The inputs whose values decide a shape."""
+        return [name for name, tensor in self.graph.inputs.items() if self.handles[tensor].is_shape_tensor]
 
     def _set_input_shapes(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
         for name, shape in shapes.items():
@@ -68,12 +73,13 @@ class Reading:
     def _nodes(self) -> list[Node]:
         nodes = []
         for index, layer in enumerate(self.layers):
-            op = layer_type(layer, self.network.trt)
-            if op == "ATTENTION_INPUT":
+            kind = layer_type(layer, self.network.trt)
+            if kind == "ATTENTION_INPUT":
                 continue
             inputs = self._numbers_of([layer.get_input(k) for k in range(layer.num_inputs)])
             outputs = tuple(self._number(layer.get_output(k)) for k in range(layer.num_outputs))
-            attributes = read_attributes(layer, LAYERS[op][1], inputs, self.network) if op in LAYERS else {}
+            op = Op.__members__.get(kind, Op.OPAQUE)
+            attributes = read_attributes(layer, LAYERS[kind][1], inputs, self.network) if kind in LAYERS else {}
             scope = getattr(layer, "loop", None) or getattr(layer, "conditional", None)
             origin = self.network.origins.get(index)
             source = _ONNX_NODE.search(layer.metadata)
@@ -83,12 +89,12 @@ class Reading:
                 op,
                 inputs,
                 outputs,
-                attributes,
+                {"layer_type": kind} if op is Op.OPAQUE else attributes,
                 origin,
                 scope and self._number(scope),
                 source[1] if source else None,
             )
-            nodes.append(self._attention(node, layer.attention) if op == "ATTENTION_OUTPUT" else node)
+            nodes.append(self._attention(node, layer.attention) if kind == "ATTENTION_OUTPUT" else node)
         return nodes
 
     def _attention(self, node: Node, attention: Any) -> Node:
@@ -98,7 +104,7 @@ class Reading:
         inputs = self._numbers_of([*(attention.get_input(k) for k in range(3)), *optional])
         attributes = read_attributes(attention, ATTENTION, inputs, self.network)
         attributes["quantize_to"] = scale and DTYPE_OF_TENSORRT[attention.normalization_quantize_to_type.name]
-        return replace(node, name=attention.name, op="ATTENTION", inputs=inputs, attrs=attributes)
+        return replace(node, name=attention.name, op=Op.ATTENTION, inputs=inputs, attrs=attributes)
 
     def _tensor(self, number: int, node: Node | None) -> Tensor:
         """A layer with a wrong shape or type is accepted when it is added, and fails only here."""

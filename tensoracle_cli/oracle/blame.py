@@ -7,12 +7,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tensoracle_cli.graph import Graph, Node
+from tensoracle_cli.arrays import Array
+from tensoracle_cli.dtypes import is_float
+from tensoracle_cli.ir.graph import Graph, Node
+from tensoracle_cli.ir.operators import Op
 from tensoracle_cli.oracle.evaluate import Evaluator, Oracle, Overflow, Step, Values
 from tensoracle_cli.oracle.matching import counterparts
 from tensoracle_cli.oracle.ops.quantization import clipped_share
-from tensoracle_cli.precision import is_float
-from tensoracle_cli.rounding import Array
 
 
 @dataclass(frozen=True)
@@ -44,25 +45,27 @@ class _ExactValues:
         return self._held[tensor] if self._claims[tensor] else self._held.pop(tensor)
 
 
-def blame(narrow: Graph, exact: Graph, inputs: Mapping[str, Array], rounding: str, *, same_layers: bool) -> list[Blame]:
+def blame(
+    narrow: Graph, exact: Graph, inputs: Mapping[str, Array], rounding: str, *, same_tensors: bool
+) -> list[Blame]:
     """Worst first."""
-    found = list(_in_order(narrow, exact, inputs, rounding, same_layers))
+    found = list(_in_order(narrow, exact, inputs, rounding, same_tensors))
     return sorted(found, key=lambda layer: (not layer.makes_nonfinite, -layer.local))
 
 
 def _in_order(
-    narrow: Graph, exact: Graph, inputs: Mapping[str, Array], rounding: str, same_layers: bool
+    narrow: Graph, exact: Graph, inputs: Mapping[str, Array], rounding: str, same_tensors: bool
 ) -> Iterator[Blame]:
     clipped: dict[Node, float] = {}
 
     def watch(step: Step) -> None:
         node, given, _ = step
-        if node.op == "QUANTIZE":
+        if node.op is Op.QUANTIZE:
             clipped[node] = clipped_share(given[0], given[1], node.attrs["axis"], narrow.tensors[node.outputs[0]].dtype)
 
     ours, theirs = Oracle(narrow, rounding, watch=watch), Oracle(exact)
     graph, alone = ours.graph, Evaluator(ours.graph, rounding)
-    twin = counterparts(graph, theirs.graph, same_layers=same_layers)
+    twin = counterparts(graph, theirs.graph, same_tensors=same_tensors)
     groups = {
         node: [*graph.ancestors(node.reads, stop=twin.__contains__), node]
         for node in ours.schedule
@@ -75,6 +78,7 @@ def _in_order(
     truth = _ExactValues(theirs, inputs, Counter(twin[tensor] for edge in edges.values() for tensor in edge))
     live, steps = ours.start(inputs)
     unmatched_inputs = {tensor: live[tensor] for tensor in graph.inputs.values() if tensor not in twin}
+    as_written = {node.index: node for node in exact.nodes} if same_tensors else {}
     all_finite = True
     for step in steps:
         watch(step)
@@ -91,7 +95,7 @@ def _in_order(
         )
         broke = overflow is not None or any(_new_nonfinite(actual[tensor], value) for tensor, value in wanted.items())
         yield Blame(
-            node,
+            as_written.get(node.index, node),
             tuple(groups[node][:-1]),
             max(map(_error, local, wanted.values())),
             accumulated,
@@ -107,7 +111,7 @@ def _given_exact_inputs(evaluator: Evaluator, group: list[Node], wanted: list[in
     graph = evaluator.graph
 
     def widens(node: Node) -> bool:
-        return node.op == "CAST" and graph.tensors[node.outputs[0]].dtype == "float32"
+        return node.op is Op.CAST and graph.tensors[node.outputs[0]].dtype == "float32"
 
     for cast in filter(widens, group[:-1]):
         if cast.reads[0] in known and is_float(graph.tensors[cast.reads[0]].dtype):

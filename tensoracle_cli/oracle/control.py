@@ -5,8 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from tensoracle_cli.graph import Graph, Node, live_nodes
-from tensoracle_cli.rounding import Array
+from tensoracle_cli.arrays import Array
+from tensoracle_cli.ir.graph import Graph, Node, live_nodes
+from tensoracle_cli.ir.operators import Op
 
 MAX_ITERATIONS = 1_000_000
 
@@ -28,14 +29,14 @@ def _level(graph: Graph, nodes: Sequence[Node], outer: frozenset[int]) -> list[N
     for scope in sorted(children):
         members = [node for node in nodes if node.scope == scope or scope in graph.scopes[node]]
         boundaries = [node for node in members if node.scope == scope]
-        exits = [node for node in boundaries if node.op in ("LOOP_OUTPUT", "CONDITIONAL_OUTPUT")]
+        exits = [node for node in boundaries if node.op in (Op.LOOP_OUTPUT, Op.CONDITIONAL_OUTPUT)]
         if not exits:
             continue
         made = {tensor for node in members for tensor in node.outputs}
         free = tuple(dict.fromkeys(tensor for node in members for tensor in node.reads if tensor not in made))
         inner = _level(graph, [node for node in members if node.scope != scope], outer | {scope})
         attrs = {"body": Graph(tuple(inner), graph.tensors, {}, {}), "boundaries": boundaries, "free": free}
-        op = "LOOP" if exits[0].op == "LOOP_OUTPUT" else "CONDITIONAL"
+        op = Op.LOOP if exits[0].op is Op.LOOP_OUTPUT else Op.CONDITIONAL
         outputs = tuple(node.outputs[0] for node in exits)
         found.append(replace(exits[0], op=op, inputs=free, outputs=outputs, attrs=attrs, scope=None))
     return found
@@ -45,10 +46,10 @@ def conditional(
     *given: Array, body: Graph, boundaries: list[Node], free: Sequence[int], compute: Compute
 ) -> tuple[Array, ...]:
     values = dict(zip(free, given, strict=True))
-    values |= {node.outputs[0]: values[node.reads[0]] for node in boundaries if node.op == "CONDITIONAL_INPUT"}
-    (condition,) = (values[node.reads[0]] for node in boundaries if node.op == "CONDITION")
+    values |= {node.outputs[0]: values[node.reads[0]] for node in boundaries if node.op is Op.CONDITIONAL_INPUT}
+    (condition,) = (values[node.reads[0]] for node in boundaries if node.op is Op.CONDITION)
     branch = 0 if condition.item() else 1
-    return tuple(compute(body, [node.reads[branch] for node in boundaries if node.op == "CONDITIONAL_OUTPUT"], values))
+    return tuple(compute(body, [node.reads[branch] for node in boundaries if node.op is Op.CONDITIONAL_OUTPUT], values))
 
 
 def loop(
@@ -56,7 +57,8 @@ def loop(
 ) -> tuple[Array, ...]:
     outside = dict(zip(free, given, strict=True))
     recurrences, iterators, limits, exits = (
-        [node for node in boundaries if node.op == op] for op in ("RECURRENCE", "ITERATOR", "TRIP_LIMIT", "LOOP_OUTPUT")
+        [node for node in boundaries if node.op is op]
+        for op in (Op.RECURRENCE, Op.ITERATOR, Op.TRIP_LIMIT, Op.LOOP_OUTPUT)
     )
     count = min((outside[n.reads[0]].item() for n in limits if n.attrs["kind"] == "COUNT"), default=MAX_ITERATIONS + 1)
     conditions = [node.reads[0] for node in limits if node.attrs["kind"] == "WHILE"]

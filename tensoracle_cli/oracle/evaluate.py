@@ -6,19 +6,21 @@ from typing import Any
 
 import numpy as np
 
+from tensoracle_cli.arrays import Array, carrier, widen
 from tensoracle_cli.declaration import format_shape
+from tensoracle_cli.dtypes import LARGEST, short_name
 from tensoracle_cli.errors import InputError, OracleLacksError
-from tensoracle_cli.graph import CONVERSIONS, PRODUCTS, Graph, Node
+from tensoracle_cli.ir.graph import Graph, Node
+from tensoracle_cli.ir.operators import CONVERSIONS, PRODUCTS, Op
+from tensoracle_cli.ir.rounding import overflows, round_to
 from tensoracle_cli.oracle import control
 from tensoracle_cli.oracle.ops import OPS, TYPED
 from tensoracle_cli.oracle.ops.modes import UnknownModeError
 from tensoracle_cli.oracle.rewrites import with_fused_lookups
-from tensoracle_cli.precision import LARGEST, short_name
-from tensoracle_cli.rounding import Array, carrier, overflows, round_to, widen
 
 ROUNDINGS = ("fused", "strict")
 
-_CONTROL: dict[str, Callable[..., Any]] = {"LOOP": control.loop, "CONDITIONAL": control.conditional}
+_CONTROL: dict[Op, Callable[..., Any]] = {Op.LOOP: control.loop, Op.CONDITIONAL: control.conditional}
 _OPS = OPS | _CONTROL
 
 Values = dict[int, Array]
@@ -51,7 +53,9 @@ class Evaluator:
 
     def evaluate(self, node: Node, inputs: list[Any]) -> list[Array]:
         if node.op not in _OPS:
-            raise OracleLacksError(f"the oracle has no {node.op} layer, which {node.name!r} is", origin=node.origin)
+            raise OracleLacksError(
+                f"the oracle has no {node.layer_type} layer, which {node.name!r} is", origin=node.origin
+            )
         with np.errstate(all="ignore"):
             if node.op in PRODUCTS or node.op in CONVERSIONS:
                 inputs = [self.materialized(*pair) for pair in zip(node.inputs, inputs, strict=True)]
@@ -101,7 +105,7 @@ class Evaluator:
         try:
             return _OPS[node.op](*inputs, **attrs)
         except UnknownModeError as error:
-            message = f"the oracle has no {error} mode for a {node.op} layer, which {node.name!r} is"
+            message = f"the oracle has no {error} mode for a {node.layer_type} layer, which {node.name!r} is"
             raise OracleLacksError(message, origin=node.origin) from None
         except InputError:
             raise
@@ -117,12 +121,12 @@ class Evaluator:
             0 <= a != b for a, b in zip(declared.shape, value.shape, strict=True)
         ):
             raise OracleLacksError(
-                f"the oracle does not model this use of a {node.op} layer: for {node.name!r} it gets the shape "
+                f"the oracle does not model this use of a {node.layer_type} layer: for {node.name!r} it gets the shape "
                 f"{format_shape(value.shape)}, and TensorRT {format_shape(declared.shape)}",
                 origin=node.origin,
             )
-        if node.op == "CONSTANT" or declared.dtype not in LARGEST:
-            return round_to(value, declared.dtype) if node.op == "CAST" else value
+        if node.op is Op.CONSTANT or declared.dtype not in LARGEST:
+            return round_to(value, declared.dtype) if node.op is Op.CAST else value
         if (lost := overflows(value, declared.dtype)) is not None:
             self.overflowed.setdefault(
                 node, Overflow(int(lost.sum()), float(np.abs(value[lost]).max()), declared.dtype)

@@ -2,19 +2,22 @@
 
 from difflib import SequenceMatcher
 
-from tensoracle_cli.graph import CONVERSIONS, Graph, Node, is_automatic
-from tensoracle_cli.precision import is_float
+from tensoracle_cli.dtypes import is_float
+from tensoracle_cli.ir.graph import Graph, Node, is_automatic
+from tensoracle_cli.ir.operators import CONVERSIONS, Op
 
 
-def counterparts(narrow: Graph, exact: Graph, *, same_layers: bool) -> dict[int, int]:
-    """`same_layers`: one graph was made from the other, so that even automatic names agree.
+def counterparts(narrow: Graph, exact: Graph, *, same_tensors: bool) -> dict[int, int]:
+    """`same_tensors`: one graph was made from the other, so that a tensor's number means the same in both.
 
     Otherwise a recipe has made each by itself, and layers with no name are aligned by order, kind and shape.
     """
     ours, theirs = _computing(narrow), _computing(exact)
-    named = {node.name: node for node in theirs if same_layers or not is_automatic(node.name)}
-    pairs = {node: named[node.name] for node in ours if node.name in named}
-    if not same_layers:
+    if same_tensors:
+        pairs = {node: exact.producer[node.outputs[0]] for node in ours if node.outputs[0] in exact.producer}
+    else:
+        named = {node.name: node for node in theirs if not is_automatic(node.name)}
+        pairs = {node: named[node.name] for node in ours if node.name in named}
         taken = set(pairs.values())
         ours, theirs = [node for node in ours if node not in pairs], [node for node in theirs if node not in taken]
         left, right = [
@@ -28,7 +31,7 @@ def counterparts(narrow: Graph, exact: Graph, *, same_layers: bool) -> dict[int,
         found |= zip(node.outputs, twin.outputs, strict=False)
     for name, tensor in narrow.outputs.items():
         source = narrow.producer.get(tensor)
-        only_cast = source is not None and source.op == "CAST" and source.reads[0] in found
+        only_cast = source is not None and source.op is Op.CAST and source.reads[0] in found
         if name in exact.outputs and not only_cast and tensor not in narrow.constants:
             found.setdefault(tensor, exact.outputs[name])
     return {a: b for a, b in found.items() if _alike(narrow, a, exact, b)}

@@ -2,8 +2,9 @@
 
 from dataclasses import replace
 
-from tensoracle_cli.graph import Graph, Node, Tensor, live_nodes
-from tensoracle_cli.precision import DTYPE, NARROW_FLOATS
+from tensoracle_cli.dtypes import LARGEST
+from tensoracle_cli.ir.graph import Graph, Node, Tensor, live_nodes
+from tensoracle_cli.ir.operators import Op, Reduction
 
 
 def with_fused_lookups(graph: Graph) -> Graph:
@@ -15,12 +16,12 @@ def with_fused_lookups(graph: Graph) -> Graph:
 
 
 def _fused_lookup(graph: Graph, node: Node) -> Node | None:
-    if node.op != "REDUCE" or node.attrs["op"] != "SUM" or node.attrs["keep_dims"]:
+    if node.operator is not Reduction.SUM or node.attrs["keep_dims"]:
         return None
     gather = graph.producer.get(node.reads[0])
     if (
         gather is None
-        or gather.op != "GATHER"
+        or gather.op is not Op.GATHER
         or gather.attrs != {"axis": 0, "mode": "DEFAULT", "num_elementwise_dims": 0}
     ):
         return None
@@ -28,7 +29,7 @@ def _fused_lookup(graph: Graph, node: Node) -> Node | None:
     if table.dtype != "float32" or not indices.shape or indices.shape[-1] < 1:
         return None
     fusable = node.attrs["axes"] == 1 << len(indices.shape) - 1
-    return replace(node, op="GATHER_SUM", inputs=gather.inputs, attrs={}) if fusable else None
+    return replace(node, op=Op.GATHER_SUM, inputs=gather.inputs, attrs={}) if fusable else None
 
 
 def widened(graph: Graph) -> Graph:
@@ -36,17 +37,16 @@ def widened(graph: Graph) -> Graph:
 
     Weights that are stored narrow stay as they are, since nothing else is known of them.
     """
-    narrow = {DTYPE[name] for name in NARROW_FLOATS}
     tensors = {
-        number: Tensor("float32", tensor.shape) if tensor.dtype in narrow else tensor
+        number: Tensor("float32", tensor.shape) if tensor.dtype in LARGEST else tensor
         for number, tensor in graph.tensors.items()
     }
 
     def bypassed(node: Node) -> Node:
-        source = graph.producer.get(node.reads[0]) if node.op == "DEQUANTIZE" else None
-        if source is None or source.op not in ("QUANTIZE", "DYNAMIC_QUANTIZE"):
+        source = graph.producer.get(node.reads[0]) if node.op is Op.DEQUANTIZE else None
+        if source is None or source.op not in (Op.QUANTIZE, Op.DYNAMIC_QUANTIZE):
             return node
-        return replace(node, op="IDENTITY", inputs=source.inputs[:1], attrs={})
+        return replace(node, op=Op.IDENTITY, inputs=source.inputs[:1], attrs={})
 
     nodes = live_nodes([bypassed(node) for node in graph.nodes], graph.outputs.values())
     return replace(graph, nodes=nodes, tensors=tensors)

@@ -1,1 +1,1 @@
-"""The precision pass: rewriting a plain fp32 network, in place, for a narrower precision."""
+"""Functions from a Graph to a Graph, with no TensorRT in them. `pipeline.py` lists them in order."""

@@ -2,11 +2,12 @@
 
 import numpy as np
 
+from tensoracle_cli.dtypes import LARGEST, is_float, short_name
 from tensoracle_cli.errors import InputError, OracleLacksError
-from tensoracle_cli.graph import Graph
+from tensoracle_cli.ir.graph import Graph
+from tensoracle_cli.ir.operators import Op
 from tensoracle_cli.oracle.evaluate import Evaluator
 from tensoracle_cli.passes.scales import checked_scale
-from tensoracle_cli.precision import LARGEST, is_float, short_name
 
 
 def require_fp32_edges(graph: Graph) -> None:
@@ -23,7 +24,7 @@ def require_fp32_edges(graph: Graph) -> None:
 
 def audit_constants(graph: Graph) -> list[str]:
     """Refuses a scale that is not positive. Returns a warning for each constant that its type cannot hold."""
-    scales = {node.reads[1] for node in graph.nodes if node.op in ("QUANTIZE", "DEQUANTIZE")} & graph.constants
+    scales = {node.reads[1] for node in graph.nodes if node.op in (Op.QUANTIZE, Op.DEQUANTIZE)} & graph.constants
     narrow = [
         tensor for tensor in graph.producer if tensor in graph.constants and graph.tensors[tensor].dtype in LARGEST
     ]
@@ -35,7 +36,7 @@ def audit_constants(graph: Graph) -> list[str]:
                 checked_scale(name, outputs[0], graph.producer[node.outputs[0]].origin)
             if node in evaluator.overflowed:
                 warnings.append(f"the constant {name!r} {evaluator.overflowed[node]}, and becomes infinite")
-            elif node.op == "CONSTANT" and dtype == "float16" and np.isinf(outputs[0]).any():
+            elif node.op is Op.CONSTANT and dtype == "float16" and np.isinf(outputs[0]).any():
                 warnings.append(
                     f"the constant {name!r} holds infinity; {short_name(dtype)}'s range is ±{LARGEST[dtype]:.5g}"
                 )

@@ -1,45 +1,51 @@
-"""fp16 and bf16: giving chosen layers narrow inputs, with casts only at the borders of their regions."""
+"""fp16 and bf16: giving the chosen layers narrow inputs, with casts only at the borders of their regions."""
 
-from collections.abc import Mapping
-from typing import Any
+from dataclasses import replace
 
-from tensoracle_cli.graph import WEIGHT_ATTRIBUTES, Node
+from tensoracle_cli.arrays import numpy_dtype
+from tensoracle_cli.dtypes import LARGEST, short_name
+from tensoracle_cli.ir.graph import Graph, Node
+from tensoracle_cli.ir.operators import WEIGHT_ATTRIBUTES, Op
+from tensoracle_cli.ir.rewriter import Rewriter
 from tensoracle_cli.oracle.evaluate import fold
-from tensoracle_cli.passes.editing import Editor
-from tensoracle_cli.precision import DTYPE
-from tensoracle_cli.rounding import numpy_dtype
+from tensoracle_cli.passes.placement import Placement
 
 
-def narrow(editor: Editor, chosen: Mapping[Node, str]) -> None:
-    """The network is strongly typed, so a layer's outputs follow its inputs."""
-    graph = editor.graph
-    converted: dict[tuple[int, str], Any] = {}
+def narrow_regions(graph: Graph, placement: Placement) -> Graph:
+    rewriter = Rewriter(graph)
+    converted: dict[tuple[int, str], int] = {}
 
-    def now_in(tensor: int) -> str:
-        return chosen.get(graph.producer[tensor], "fp32") if tensor in graph.producer else "fp32"
+    def as_type(tensor: int | None, dtype: str, reader: Node) -> int | None:
+        if tensor is None or graph.tensors[tensor].dtype != "float32":
+            return tensor
+        if (tensor, dtype) not in converted:
+            converted[tensor, dtype] = rewriter.at(reader).cast(f"to_{short_name(dtype)}", tensor, dtype)
+        return converted[tensor, dtype]
 
-    def as_precision(tensor: int, precision: str, reader: Node) -> Any:
-        if (tensor, precision) not in converted:
-            if tensor in graph.constants:
-                made = editor.constant(
-                    reader, f"{precision}_constant", fold(graph, tensor).astype(numpy_dtype(DTYPE[precision]))
-                )
-            else:
-                made = editor.cast(reader, f"to_{precision}", editor.handles[tensor], DTYPE[precision])
-            converted[tensor, precision] = made
-        return converted[tensor, precision]
+    types = {node: placement.of(node).floats.dtype for node in graph.nodes if not graph.is_constant(node)}
+    for node, dtype in types.items():
+        for tensor in node.outputs if dtype != "float32" else ():
+            rewriter.tensors[tensor] = replace(graph.tensors[tensor], dtype=dtype)
+    for node, dtype in types.items():
+        inputs = node.inputs if node.op is Op.SHAPE else tuple(as_type(tensor, dtype, node) for tensor in node.inputs)
+        own = {
+            name: node.attrs[name].astype(numpy_dtype(dtype))
+            for name in WEIGHT_ATTRIBUTES
+            if dtype != "float32" and node.attrs.get(name) is not None
+        }
+        if own or inputs != node.inputs:
+            rewriter.change(node, inputs=inputs, attrs={**node.attrs, **own} if own else node.attrs)
+    for name, tensor in graph.outputs.items():
+        if rewriter.tensors[tensor] != graph.tensors[tensor]:
+            rewriter.outputs[name] = rewriter.at(graph.producer[tensor]).cast("to_fp32", tensor, "float32")
+    return rewriter.finish()
 
+
+def store_constants_narrow(graph: Graph, placement: Placement) -> Graph:
+    """This comes after quantizing, so that no time goes on weights that a format has replaced."""
+    rewriter = Rewriter(graph)
     for node in graph.nodes:
-        precision = chosen.get(node, "fp32")
-        for position, tensor in enumerate(node.inputs):
-            if tensor is None or graph.tensors[tensor].dtype != "float32" or node.op == "SHAPE":
-                continue
-            if now_in(tensor) != precision:
-                editor.rewire(node, position, as_precision(tensor, precision, node))
-        for name in WEIGHT_ATTRIBUTES if node in chosen else ():
-            if node.attrs.get(name) is not None:
-                weights = editor.network.weights(node.attrs[name].astype(numpy_dtype(DTYPE[precision])))
-                setattr(editor.layers[node.index], name, weights)
-    for tensor in graph.outputs.values():
-        if now_in(tensor) != "fp32":
-            editor.network.replace_output(editor.handles[tensor], as_precision(tensor, "fp32", graph.producer[tensor]))
+        is_added = node.op is Op.CAST and node.outputs[0] not in placement.plain.tensors
+        if is_added and graph.is_constant(node) and (dtype := graph.tensors[node.outputs[0]].dtype) in LARGEST:
+            rewriter.substitute(node, rewriter.at(node).constant("constant", fold(graph, node.reads[0]), dtype))
+    return rewriter.finish()

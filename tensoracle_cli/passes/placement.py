@@ -1,147 +1,121 @@
-"""The precision pass as a whole: deciding what each layer becomes, then rewriting the network."""
+"""Deciding what precision each layer gets. Nothing is rewritten here."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache
 
-from tensoracle_cli.errors import PrecisionUnavailableError, UnsupportedError, listing
-from tensoracle_cli.graph import Graph, Node
-from tensoracle_cli.network.readback import Reading
-from tensoracle_cli.passes import lookup
-from tensoracle_cli.passes.editing import Editor
-from tensoracle_cli.passes.narrow import narrow
-from tensoracle_cli.passes.policy import Policy, Rule, held
-from tensoracle_cli.passes.products import Product, products_of
-from tensoracle_cli.passes.provenance import fingerprint, mismatch
-from tensoracle_cli.passes.quantize import Quantizer, int4_obstacle
+from tensoracle_cli.dtypes import LARGEST, SMALLEST_NORMAL, is_float
+from tensoracle_cli.errors import PrecisionUnavailableError, listing
+from tensoracle_cli.ir.graph import Graph, Node
+from tensoracle_cli.ir.operators import Op
+from tensoracle_cli.ir.precision import FP32, Calibration, Float, Format, Precision
+from tensoracle_cli.ir.products import Product, products_of
+from tensoracle_cli.ir.reasons import Note, Reason, because
+from tensoracle_cli.passes.policy import Rule, held
 from tensoracle_cli.passes.regions import find_regions
-from tensoracle_cli.passes.scales import Scales
-from tensoracle_cli.precision import CALIBRATED, LUT, NARROW_FLOATS
-from tensoracle_cli.tensors.weights import Weights
-
-HELD = "held by --keep or the policy"
+from tensoracle_cli.passes.scales import LayerScales, Scales
 
 
 @dataclass
 class Placement:
-    """What became of the layers of the plain graph."""
+    """What becomes of the layers of the plain graph. They go by index, which the layers that serve them share."""
 
     plain: Graph
-    precisions: dict[Node, str] = field(default_factory=dict)  # Only the layers that are no longer fp32.
-    notes: dict[Node, str] = field(default_factory=dict)
+    precision: Precision
+    precisions: dict[int, Precision] = field(default_factory=dict)  # Only those that are not fp32.
+    notes: dict[int, Note] = field(default_factory=dict)
+    quantized: list[tuple[Product, LayerScales]] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
-    multiplications: dict[Node, int] = field(default_factory=dict)  # Of each product with constant weights.
 
-    def narrow_share(self, precision: str) -> float | None:
-        """Of the arithmetic on constant weights that this precision covers."""
-        covered = {
-            node: count
-            for node, count in self.multiplications.items()
-            if node.op == "MATRIX_MULTIPLY" or precision in (*NARROW_FLOATS, *CALIBRATED)
-        }
-        total = sum(covered.values())
-        return (
-            sum(n for node, n in covered.items() if self.precisions.get(node) == precision) / total if total else None
-        )
+    def of(self, node: Node) -> Precision:
+        return self.precisions.get(node.index, FP32)
 
 
-def place(
-    reading: Reading,
-    precision: str,
-    weights: Weights,
-    policy: Policy,
-    keep: Sequence[Rule],
-    input_shapes: Mapping[str, tuple[int, ...]],
-) -> tuple[Reading, Placement]:
-    """`input_shapes` serve only to count arithmetic."""
-    graph, placement = reading.graph, Placement(reading.graph)
-    made_for = cache(lambda: fingerprint(graph))
-    if policy.path:
-        placement.warnings += _policy_warnings(policy, precision, made_for())
+def place(graph: Graph, precision: Precision, rules: Sequence[Rule], scales: Scales) -> Placement:
+    placement = Placement(graph, precision)
     layers = [node for node in graph.nodes if not graph.is_constant(node)]
-    holds = held([node.name for node in layers], (*policy.rules, *keep))
+    holds = held([node.name for node in layers], rules)
     wanted = {node: holds.get(node.name, precision) for node in layers}
-    placement.notes = {node: HELD for node in layers if wanted[node] != precision}
+    placement.notes = {node.index: Note(Reason.HELD) for node in layers if wanted[node] != precision}
 
-    products, shapes = products_of(graph), reading.shapes_at(input_shapes)
-    placement.multiplications = {node: product.multiplications(shapes) for node, product in products.items()}
-    quantized = _choose_quantized(products, wanted, placement)
-    regions = find_regions(graph, {node: name for node, name in wanted.items() if name in NARROW_FLOATS})
-    placement.precisions |= regions.narrow
-    placement.notes |= regions.reasons
-    placement.warnings += regions.warnings
-    _require_something_narrow(placement, precision, excused=bool(holds or regions.warnings))
+    regions = find_regions(graph, {node: each.floats for node, each in wanted.items() if each.floats is not Float.FP32})
+    placement.precisions = {node.index: Precision(None, floats) for node, floats in regions.narrow.items()}
+    placement.notes |= {node.index: note for node, note in regions.notes.items()}
+    too_large = {node: note for node, note in regions.notes.items() if note.reason is Reason.CONSTANT_TOO_LARGE}
+    placement.warnings += [f"{note}; {node.name!r} stays in fp32" for node, note in too_large.items()]
 
-    scales, editor = Scales(weights), Editor(reading)
-    quantizer = Quantizer(editor, scales)
-    for product in quantized:
-        name = placement.precisions[product.node]
-        if name in LUT:
-            lookup.Lookup(editor, product, LUT[name]).apply()
-        else:
-            quantizer.apply(product, name)
-    if quantized:
-        placement.warnings += scales.warnings(made_for)
-        reading = Reading(reading.network)
-    if regions.narrow:
-        by_index = {node.index: name for node, name in regions.narrow.items()}
-        narrow(Editor(reading), {node: by_index[node.index] for node in reading.graph.nodes if node.index in by_index})
-        reading = Reading(reading.network)
-    return reading, placement
+    _choose_quantized(placement, wanted, regions.notes, scales)
+    _require_something_narrow(placement, excused=bool(holds or too_large))
+    return placement
 
 
-def _policy_warnings(policy: Policy, precision: str, now: Mapping[str, str]) -> list[str]:
-    assert policy.path
-    found = [mismatch(policy.path, policy.made_for, now, (name for name, _ in policy.rules), "tune")]
-    if policy.precision not in (None, precision):
-        found.append(f"{policy.path.name} was tuned for {policy.precision}, and is being used for {precision}")
-    return list(filter(None, found))
+def covers(format: Format | None, product: Product) -> bool:
+    return format is None or format.convolutions or product.is_matmul
 
 
 def _choose_quantized(
-    products: Mapping[Node, Product], wanted: Mapping[Node, str], placement: Placement
-) -> list[Product]:
-    chosen, padded, refused, lookup_bytes = [], [], [], 0
-    for node, product in products.items():
-        name = wanted[node]
-        if name == "fp32" or name in NARROW_FLOATS:
+    placement: Placement, wanted: Mapping[Node, Precision], wide: Mapping[Node, Note], scales: Scales
+) -> None:
+    """`wide` has the layers that cannot be in the float that is wanted around them."""
+    taken: dict[Format, list[Product]] = {}
+    refused, remarks = [], []
+    for node, product in products_of(placement.plain).items():
+        if (format := wanted[node].format) is None:
             continue
-        own = int4_obstacle(product) if name == "int4" else lookup.obstacle(product) if name in LUT else None
-        if obstacle := product.obstacle or own:
-            placement.notes[node] = obstacle
-            refused += [f"{node.name} ({obstacle})"] if product.is_matmul or name in CALIBRATED else []
+        if not covers(format, product):
+            placement.notes[node.index] = wide.get(node) or because(Reason.MATMULS_ONLY, format=format.name)
             continue
-        chosen.append(product)
-        placement.precisions[node] = name
-        if name in LUT:
-            lookup_bytes += lookup.index_bytes(product, LUT[name])
-            if lookup.padded_depth(product) != product.depth:
-                placement.notes[node] = f"K is padded from {product.depth} to {lookup.padded_depth(product)}"
-                padded.append(node.name)
-    if refused:
-        placement.warnings.append(f"these layers stay in fp32: {listing(refused, 3)}")
-    if padded:
-        placement.warnings.append(f"K is padded with zeros to a multiple of 128 in: {listing(padded, 3)}")
-    if lookup_bytes > lookup.MAX_PLAN_BYTES:
-        raise UnsupportedError(
-            f"the lookup plan would take {lookup_bytes / 2**30:.1f} GiB; "
-            f"the limit is {lookup.MAX_PLAN_BYTES >> 30} GiB",
-            hint="Use fewer bits, or hold the largest layers in fp32 with --keep.",
+        found = wide.get(node) or product.obstacle or format.obstacle(product) or _scales(product, wanted[node], scales)
+        if isinstance(found, Note):
+            placement.notes[node.index] = found
+            refused.append(f"{node.name} ({found})")
+            continue
+        placement.precisions[node.index] = wanted[node]
+        placement.quantized.append((product, found))
+        taken.setdefault(format, []).append(product)
+        if remark := format.remark(product):
+            placement.notes[node.index] = remark
+            remarks.append(f"{node.name}: {remark}")
+    for format, products in taken.items():
+        format.admit(products)
+    placement.warnings += [f"these layers stay wide: {listing(refused, 3)}"] if refused else []
+    placement.warnings += [listing(remarks, 3)] if remarks else []
+
+
+def _scales(product: Product, precision: Precision, scales: Scales) -> LayerScales | Note:
+    format, floats = precision.format, precision.floats
+    assert format
+    if format.calibration is Calibration.NONE:
+        return LayerScales()
+    key, scale = f"{format.name}.{product.node.name}.input_scale", scales.of_input(format, product)
+    if scale is None and product.node.op is Op.EINSUM:  # A scales file of release 0.1 has none for an Einsum.
+        return because(Reason.NO_SCALE, key=key)
+    if scale is None:
+        raise PrecisionUnavailableError(
+            f"the weights hold no scale {key!r}",
+            hint=f"Run `tensoracle calibrate --precision {format.name}`, and name its file after the weights.",
         )
-    return chosen
+    if floats is not Float.FP32:
+        # A small scale is raised to a normal number. That costs integer codes their digits, and float codes nothing.
+        lowest, slack = SMALLEST_NORMAL[floats.dtype], 64 if is_float(format.codes or "") else 2
+        if not lowest / slack <= scale <= LARGEST[floats.dtype]:
+            return because(Reason.SCALE_OUT_OF_RANGE, scale=scale, floats=floats)
+        scale = max(scale, lowest)
+    return LayerScales(scale, scales.of_weights(format, product))
 
 
-def _require_something_narrow(placement: Placement, precision: str, *, excused: bool) -> None:
-    """A plain fp32 network must never go by another precision's name in silence."""
+def _require_something_narrow(placement: Placement, *, excused: bool) -> None:
+    """A network must never go by a precision's name in silence when no layer has it."""
+    precision = placement.precision
     if precision in placement.precisions.values():
         return
     if excused:
         placement.warnings.append(f"no layer is left in {precision}")
         return
-    reasons = (
-        listing((f"{node.name}: {note}" for node, note in placement.notes.items()), 3) if placement.notes else None
-    )
+    layers = products_of(placement.plain) if precision.format else placement.plain.as_added
+    reasons = [f"{node.name}: {placement.notes[node.index]}" for node in layers if node.index in placement.notes]
     raise PrecisionUnavailableError(
         f"no layer of this network can be {precision}",
-        hint=(reasons and f"{reasons}.") or f"{precision} applies to matmuls and convolutions with constant weights.",
+        hint=f"{listing(reasons, 3)}."
+        if reasons
+        else f"{precision} applies to matmuls and convolutions with constant weights.",
     )

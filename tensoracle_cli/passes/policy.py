@@ -1,33 +1,40 @@
 """Which layers are held at another precision: --keep and policy files."""
 
-import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from tensoracle_cli import precision as precisions
 from tensoracle_cli.errors import InputError, listing, suggest
 from tensoracle_cli.files import read_toml
+from tensoracle_cli.ir.precision import FP32, Precision
+from tensoracle_cli.passes.formats import PRECISIONS, precision_names
 
 FORMAT = 1
 _KEYS = ("format", "precision", "made_for", "layers")
 
-Rule = tuple[str, str]  # A layer name or glob, and the precision to hold it at.
+
+class Rule(NamedTuple):
+    pattern: str  # A layer's name or a glob.
+    precision: Precision
+
+    def __str__(self) -> str:
+        return f"{self.pattern}={self.precision}"
 
 
 @dataclass(frozen=True)
 class Policy:
     rules: tuple[Rule, ...] = ()
-    precision: str | None = None  # What it was tuned for.
+    precision: Precision | None = None  # What it was tuned for.
     made_for: Mapping[str, str] = field(default_factory=dict)
     path: Path | None = None
 
 
 def parse_keep(text: str) -> Rule:
     """GLOB, or GLOB=PRECISION."""
-    glob, equals, precision = text.rpartition("=")
-    return (glob, precision) if equals and precision in precisions.ALL else (text, "fp32")
+    glob, equals, name = text.rpartition("=")
+    return Rule(glob, PRECISIONS[name]) if equals and name in PRECISIONS else Rule(text, FP32)
 
 
 def load_policy(path: Path) -> Policy:
@@ -39,25 +46,32 @@ def load_policy(path: Path) -> Policy:
     layers, made_for = data.get("layers", {}), data.get("made_for", {})
     if not isinstance(layers, dict) or not isinstance(made_for, dict):
         raise InputError(f"layers and made_for in {path} must be tables")
-    for name, value in (*layers.items(), ("precision", data.get("precision", "fp32"))):
-        if value not in precisions.ALL:
+
+    def precision(key: str, value: Any) -> Precision:
+        if not isinstance(value, str) or value not in PRECISIONS:
             quoting = " Quote a name that has dots in it." if isinstance(value, dict) else ""
-            hint = f"The precisions are: {listing(precisions.ALL)}.{quoting}"
-            raise InputError(f"{name!r} in {path} must be a precision, not {value!r:.60}", hint=hint)
-    return Policy(tuple(layers.items()), data.get("precision"), made_for, path)
+            hint = f"The precisions are: {precision_names()}.{quoting}"
+            raise InputError(f"{key!r} in {path} must be a precision, not {value!r:.60}", hint=hint)
+        return PRECISIONS[value]
+
+    rules = tuple(Rule(name, precision(name, value)) for name, value in layers.items())
+    return Policy(rules, precision("precision", data["precision"]) if "precision" in data else None, made_for, path)
 
 
 def policy_text(policy: Policy, comment: str) -> str:
-    def table(pairs: Iterable[tuple[str, str]]) -> list[str]:
-        # A JSON string is a TOML string, but for DEL.
-        return [
-            f"{json.dumps(key, ensure_ascii=False)} = {json.dumps(value)}".replace("\x7f", r"\u007f")
-            for key, value in pairs
-        ]
+    import tomli_w
 
-    head = [f"# {comment}", f"format = {FORMAT}", f"precision = {json.dumps(policy.precision)}"]
-    layers = ["", "# A layer's name or a glob, and the precision to hold it at. A later line wins.", "[layers]"]
-    return "\n".join([*head, *layers, *table(policy.rules), "", "[made_for]", *table(policy.made_for.items()), ""])
+    layers: dict[str, str] = {}
+    for pattern, precision in policy.rules:
+        layers.pop(pattern, None)  # TOML takes each key once, and it is the last rule, in its place, that counts.
+        layers[pattern] = str(precision)
+    parts = (
+        f"# {comment}\n" + tomli_w.dumps({"format": FORMAT, "precision": str(policy.precision)}),
+        "# A layer's name or a glob, and the precision to hold it at. A later line wins.\n"
+        + tomli_w.dumps({"layers": layers}),
+        tomli_w.dumps({"made_for": dict(policy.made_for)}),
+    )
+    return "\n".join(parts)
 
 
 def owner(name: str) -> str:
@@ -66,13 +80,13 @@ def owner(name: str) -> str:
     return head if colon and head and not head.endswith(":") else name
 
 
-def held(names: Sequence[str], rules: Iterable[Rule]) -> dict[str, str]:
+def held(names: Sequence[str], rules: Iterable[Rule]) -> dict[str, Precision]:
     """The precision of each layer that a rule names. A rule for a layer covers the layers that belong to it."""
     exact: dict[str, list[str]] = {}
     for name in names:
         for form in {name, owner(name)}:
             exact.setdefault(form, []).append(name)
-    found: dict[str, str] = {}
+    found: dict[str, Precision] = {}
     for pattern, precision in rules:
         # As text first: automatic names have * and [ in them.
         matches = exact.get(pattern) or [name for form in exact if fnmatchcase(form, pattern) for name in exact[form]]

@@ -7,10 +7,10 @@ import numpy as np
 
 from tensoracle_cli.cache import digest
 from tensoracle_cli.errors import InputError
-from tensoracle_cli.graph import Graph, is_automatic
+from tensoracle_cli.ir.graph import Graph, is_automatic
 
 
-def fingerprint(graph: Graph) -> dict[str, str]:
+def made_for_digests(graph: Graph) -> dict[str, str]:
     """Digests of the plain fp32 network's layers and of its weights. Stored files hold these: keep them stable."""
     nodes = graph.as_added
     arrays = (value for node in nodes for _, value in sorted(node.attrs.items()) if isinstance(value, np.ndarray))

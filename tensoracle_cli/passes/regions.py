@@ -5,71 +5,68 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tensoracle_cli.graph import PRODUCTS, WEIGHT_ATTRIBUTES, Graph, Node
+from tensoracle_cli.arrays import Array
+from tensoracle_cli.dtypes import LARGEST, SMALLEST_NORMAL
+from tensoracle_cli.ir.graph import Graph, Node
+from tensoracle_cli.ir.operators import (
+    MOVES,
+    PRODUCTS,
+    RETYPABLE,
+    WEIGHT_ATTRIBUTES,
+    Activation,
+    Binary,
+    Op,
+    Operator,
+    Reduction,
+    Unary,
+)
+from tensoracle_cli.ir.precision import Float
+from tensoracle_cli.ir.reasons import Note, Reason, because
+from tensoracle_cli.ir.rounding import overflows
 from tensoracle_cli.oracle.evaluate import fold
-from tensoracle_cli.precision import DTYPE, LARGEST, SMALLEST_NORMAL
-from tensoracle_cli.rounding import Array, overflows
 
-_MOVES = {"SHUFFLE", "SLICE", "GATHER", "CONCATENATION", "SQUEEZE", "UNSQUEEZE", "PADDING", "IDENTITY"}
-_ARITHMETIC = {
-    "ELEMENTWISE",
-    "UNARY",
-    "ACTIVATION",
-    "SELECT",
-    "SCALE",
-    "SOFTMAX",
-    "POOLING",
-    "REDUCE",
-    "PARAMETRIC_RELU",
-}
-_CAN_BE_NARROW = _MOVES | _ARITHMETIC | PRODUCTS
+_INTEGERS = ("int8", "uint8", "int32", "int64")
+_ANGLES = (Unary.SIN, Unary.COS, Unary.TAN)
+_STEPS = (Unary.FLOOR, Unary.CEIL, Unary.ROUND, Binary.FLOOR_DIV)
 
 # The result may be far outside a narrow type's range or resolution.
-_GROWS = {
-    **dict.fromkeys(
-        ("elementwise pow", "unary exp", "unary sinh", "unary cosh", "unary tan"), "its result can overflow"
-    ),
-    **dict.fromkeys(("unary recip", "reduce prod"), "its result can overflow"),
-    **dict.fromkeys(("reduce sum", "cumulative sum"), "a long sum overflows and loses its small terms"),
+_GROWS: dict[Operator, Reason] = {
+    **dict.fromkeys((Binary.POW, Unary.EXP, Unary.SINH, Unary.COSH, Unary.TAN), Reason.CAN_OVERFLOW),
+    **dict.fromkeys((Unary.RECIP, Reduction.PROD), Reason.CAN_OVERFLOW),
+    **dict.fromkeys((Reduction.SUM, Op.CUMULATIVE), Reason.LONG_SUM),
+    **dict.fromkeys(_STEPS, Reason.STEP),  # Its result is an integer, and `x - floor(x)` needs all its digits.
 }
-_NEEDS_DIGITS = {
-    "normalization": "its variance overflows",
-    "reduce avg": "a long sum overflows and loses its small terms",
-    **dict.fromkeys(("unary log", "unary sqrt"), "it is steep near zero"),
-    **dict.fromkeys(("unary sin", "unary cos"), "a rounded angle is far off"),
-    **dict.fromkeys(("unary floor", "unary ceil", "unary round", "elementwise floor div"), "it is a step function"),
+_NEEDS_DIGITS: dict[Operator, Reason] = {
+    Op.NORMALIZATION: Reason.VARIANCE,
+    Reduction.AVG: Reason.LONG_SUM,
+    **dict.fromkeys((Unary.LOG, Unary.SQRT), Reason.STEEP),
+    **dict.fromkeys(_ANGLES, Reason.ANGLE),
 }
 # Whatever goes in, the result is of an ordinary size.
-_RESTORES = {
-    "softmax",
-    "normalization",
-    "unary log",
-    "unary sin",
-    "unary cos",
-    "unary erf",
-    "activation sigmoid",
-    "activation tanh",
+_RESTORES: set[Operator] = {
+    *(Op.SOFTMAX, Op.NORMALIZATION, Activation.SIGMOID, Activation.TANH),
+    *(Unary.LOG, Unary.SIN, Unary.COS, Unary.ERF),
 }
 
 
 @dataclass
 class Regions:
-    narrow: dict[Node, str] = field(default_factory=dict)  # Layer -> its precision.
-    reasons: dict[Node, str] = field(default_factory=dict)  # Why a layer stays in fp32.
-    warnings: list[str] = field(default_factory=list)
+    narrow: dict[Node, Float] = field(default_factory=dict)
+    notes: dict[Node, Note] = field(default_factory=dict)  # Why a layer stays in fp32.
 
 
-def find_regions(graph: Graph, wanted: Mapping[Node, str]) -> Regions:
+def find_regions(graph: Graph, wanted: Mapping[Node, Float]) -> Regions:
     """`wanted` has fp16 or bf16 for each layer that the user would like narrow."""
-    regions, shapes = Regions(), _shape_arithmetic(graph)
+    regions = Regions()
+    if not wanted:
+        return regions
+    shapes, exact = _shape_arithmetic(graph), _feeding_angles_and_steps(graph)
     # Tensors that must not be narrowed. True where a constant is the cause, which even a product has to respect.
     unsafe: dict[int, bool] = {}
     for node in graph.nodes:
         if graph.is_constant(node) or not any(graph.tensors[tensor].dtype == "float32" for tensor in node.outputs):
             continue
-        misfit = node in wanted and _misfit(graph, node, wanted[node])
-        if misfit and "beyond" in misfit:
-            regions.warnings.append(f"{misfit}; {node.name!r} stays in fp32")
+        misfit = _misfit(graph, node, wanted[node]) if node in wanted else None
         inherited = [unsafe[tensor] for tensor in node.reads if tensor in unsafe]
         if misfit or _grows(graph, node) or inherited:
             from_constant = bool(misfit) or any(inherited)
@@ -77,57 +74,85 @@ def find_regions(graph: Graph, wanted: Mapping[Node, str]) -> Regions:
                 unsafe.update(dict.fromkeys(node.outputs, from_constant))
         if node not in wanted:
             continue
-        fed_unsafely = any(inherited) if node.op in PRODUCTS else bool(inherited)
-        reason = (
-            "it is shape arithmetic" if node in shapes else misfit or _own_reason(graph, node, wanted[node], regions)
-        )
-        if reason or fed_unsafely:
-            regions.reasons[node] = reason or f"its input may not fit {wanted[node]}"
+        note = misfit or (Note(Reason.SHAPE_ARITHMETIC) if node in shapes else None)
+        note = note or _own_note(graph, node, wanted[node], regions)
+        if not note and node in exact:
+            note = because(Reason.FEEDS_ANGLE_OR_STEP, layer=exact[node].name)
+        if not note and (any(inherited) if node.op in PRODUCTS else inherited):
+            note = because(Reason.INPUT_OUT_OF_RANGE, floats=wanted[node])
+        if note:
+            regions.notes[node] = note
         else:
             regions.narrow[node] = wanted[node]
     return regions
 
 
-def _own_reason(graph: Graph, node: Node, precision: str, regions: Regions) -> str | None:
+def _own_note(graph: Graph, node: Node, floats: Float, regions: Regions) -> Note | None:
     if graph.scopes[node] or node.scope is not None:
-        return "it is inside a loop or conditional"
-    if reason := _grows(graph, node) or _NEEDS_DIGITS.get(node.kind):
-        return reason
-    if node.op not in _CAN_BE_NARROW or (node.op == "ATTENTION" and node.attrs["quantize_to"]):
-        return "this type of layer is not narrowed"
-    if node.op == "DECONVOLUTION" and precision == "bf16":
-        return "TensorRT-RTX cannot build a bf16 deconvolution"
+        return Note(Reason.IN_SCOPE)
+    if reason := _grows(graph, node) or _NEEDS_DIGITS.get(node.operator):
+        return Note(reason)
+    if node.op not in RETYPABLE or (node.op is Op.ATTENTION and node.attrs["quantize_to"]):
+        return Note(Reason.NOT_RETYPABLE)
+    if node.op is Op.DECONVOLUTION and floats is Float.BF16:
+        return Note(Reason.BF16_DECONVOLUTION)
     data = [t for t in node.reads if graph.tensors[t].dtype == "float32" and t not in graph.constants]
-    if node.op in _MOVES and data and not any(graph.producer.get(tensor) in regions.narrow for tensor in data):
-        return "it only moves fp32 values"
+    if node.op in MOVES and data and not any(graph.producer.get(tensor) in regions.narrow for tensor in data):
+        return Note(Reason.ONLY_MOVES)
     return None
 
 
-def _grows(graph: Graph, node: Node) -> str | None:
-    if node.kind == "elementwise prod" and node.reads[0] == node.reads[1]:
-        return "a square can overflow"
-    if node.op == "FILL" or (node.op == "CAST" and graph.tensors[node.reads[0]].dtype in ("int32", "int64")):
-        return "integers need their digits"
-    return _GROWS.get(node.kind)
+def _grows(graph: Graph, node: Node) -> Reason | None:
+    if node.operator is Binary.PROD and node.reads[0] == node.reads[1]:
+        return Reason.SQUARE
+    if node.op is Op.FILL or (node.op is Op.CAST and graph.tensors[node.reads[0]].dtype in ("int32", "int64")):
+        return Reason.INTEGERS
+    return _GROWS.get(node.operator)
 
 
 def _restores(graph: Graph, node: Node, unsafe: Mapping[int, bool]) -> bool:
     """Dividing by a large statistic, or multiplying data by its inverse, is how a normalization ends."""
-    if node.kind == "elementwise div":
+    if node.operator is Binary.DIV:
         return node.reads[1] in unsafe and node.reads[0] not in graph.constants
-    if node.kind == "elementwise prod" and not _grows(graph, node):
+    if node.operator is Binary.PROD and not _grows(graph, node):
         return any(tensor not in unsafe and tensor not in graph.constants for tensor in node.reads)
-    return node.kind in _RESTORES
+    return node.operator in _RESTORES
 
 
-def _misfit(graph: Graph, node: Node, precision: str) -> str | None:
-    dtype = DTYPE[precision]
+def _feeding_angles_and_steps(graph: Graph) -> dict[Node, Node]:
+    """The layers that compute an angle or the input of a step function, each with the layer that needs it exact.
+
+    The walk up stops at a learnt feature: a product's result that has been through an activation, a softmax or a
+    normalization. Otherwise one rounding at the end would keep a whole network wide.
+    """
+    after_product: set[int] = set()
+    for node in graph.nodes:
+        if not graph.is_constant(node) and (node.op in PRODUCTS or after_product.intersection(node.reads)):
+            after_product.update(node.outputs)
+    found: dict[Node, Node] = {}
+    for last in reversed(graph.nodes):
+        to_integers = last.op is Op.CAST and graph.tensors[last.outputs[0]].dtype in _INTEGERS
+        waiting = list(last.reads) if to_integers or last.operator in (*_ANGLES, *_STEPS) else []
+        while waiting:
+            tensor = waiting.pop()
+            if tensor not in graph.producer or graph.tensors[tensor].dtype != "float32":
+                continue
+            node = graph.producer[tensor]
+            is_feature = tensor in after_product and node.op in (Op.ACTIVATION, Op.SOFTMAX, Op.NORMALIZATION)
+            if node not in found and (not is_feature or node.operator is Activation.CLIP):
+                found[node] = last
+                waiting += node.reads
+    return found
+
+
+def _misfit(graph: Graph, node: Node, floats: Float) -> Note | None:
+    dtype = floats.dtype
     for name, values in _constants(graph, node):
         if (lost := overflows(values, dtype)) is not None:
             worst = values[lost][np.abs(values[lost]).argmax()]
-            return f"the constant {name!r} holds {worst:.3g}, beyond {precision}'s range of ±{LARGEST[dtype]:.5g}"
-        if 0 < max(values.max(initial=0), -values.min(initial=0)) < SMALLEST_NORMAL[dtype] and node.op not in PRODUCTS:
-            return f"the constant {name!r} is too small for {precision}"
+            return because(Reason.CONSTANT_TOO_LARGE, name=name, value=worst, floats=floats, largest=LARGEST[dtype])
+        if node.op not in PRODUCTS and 0 < max(values.max(initial=0), -values.min(initial=0)) < SMALLEST_NORMAL[dtype]:
+            return because(Reason.CONSTANT_TOO_SMALL, name=name, floats=floats)
     return None
 
 
@@ -144,7 +169,7 @@ def _shape_arithmetic(graph: Graph) -> set[Node]:
     """Layers whose values come from shapes and constants alone."""
     known = set(graph.constants)
     for node in graph.nodes:
-        if node.op == "SHAPE" or (node.scope is None and all(tensor in known for tensor in node.reads)):
+        if node.op is Op.SHAPE or (node.scope is None and all(tensor in known for tensor in node.reads)):
             known.update(node.outputs)
 
     def is_large(node: Node) -> bool:

@@ -3,13 +3,17 @@
 import json
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
+from tensoracle_cli.arrays import Array
+from tensoracle_cli.declaration import format_shape
+from tensoracle_cli.dtypes import largest_code
 from tensoracle_cli.errors import InputError, Origin
+from tensoracle_cli.ir.precision import Format
+from tensoracle_cli.ir.products import Product
 from tensoracle_cli.passes.provenance import mismatch
-from tensoracle_cli.precision import largest_code, short_name
-from tensoracle_cli.rounding import Array
 from tensoracle_cli.tensors.weights import Weights
 from tensoracle_cli.tensors.write import write_safetensors
 
@@ -34,26 +38,50 @@ def checked_scale(key: str, values: Array, origin: Origin | None = None) -> Arra
     return scale
 
 
+class LayerScales(NamedTuple):
+    """The stored scales of one product."""
+
+    input: float | None = None
+    weights: Array | None = None  # One, or one for each output channel.
+
+
 class Scales:
     def __init__(self, weights: Weights) -> None:
         self._weights = weights
         self._used: dict[Path, list[str]] = {}
         self._untagged: set[str] = set()
 
-    def find(self, precision: str, layer: str, kind: str) -> tuple[str, Array] | None:
-        """Our name first, then Model Optimizer's, which does not say what precision it is for."""
-        key = next((key for key in (f"{precision}.{layer}.{kind}", f"{layer}.{kind}") if key in self._weights), None)
-        if key is None:
-            return None
+    def of_input(self, format: Format, product: Product) -> float | None:
+        key, scale = self._find(format, product.node.name, "input_scale")
+        if scale is not None and scale.size != 1:
+            raise InputError(
+                f"the scale {key!r} has shape {format_shape(scale.shape)}, but an activation takes one value"
+            )
+        return None if scale is None else scale.item()
+
+    def of_weights(self, format: Format, product: Product) -> Array | None:
+        key, scale = self._find(format, product.node.name, "weight_scale")
+        if scale is not None and scale.size != 1 and scale.squeeze().shape != (product.width,):
+            raise InputError(
+                f"the scale {key!r} has shape {format_shape(scale.shape)}, but the weights have shape "
+                f"{format_shape(product.weight_shape)} and take 1 or {product.width} scales"
+            )
+        return None if scale is None else scale.reshape(-1)
+
+    def _find(self, format: Format, layer: str, kind: str) -> tuple[str, Array | None]:
+        """Our name first, then Model Optimizer's, which does not say what format it is for."""
+        ours, theirs = f"{format.name}.{layer}.{kind}", f"{layer}.{kind}"
+        key = ours if ours in self._weights else theirs
+        if key not in self._weights:
+            return key, None
         self._used.setdefault(self._weights.stored[key].path, []).append(layer)
         scale = checked_scale(key, self._weights[key])
-        if key == f"{layer}.{kind}":
+        if key == theirs and format.codes:
             # It is max|x| over the largest code, and quantized weights beside it tell which code that is.
             stored = self._weights.stored.get(f"{layer}.weight")
-            made_for = short_name(stored.dtype) if stored else None
-            if made_for in ("int8", "fp8"):
-                return key, scale * np.float32(largest_code(made_for) / largest_code(precision))
-            self._untagged.add(precision)
+            if stored and stored.dtype in ("int8", "float8_e4m3fn"):
+                return key, scale * np.float32(largest_code(stored.dtype) / largest_code(format.codes))
+            self._untagged.add(format.name)
         return key, scale
 
     def warnings(self, now: Callable[[], Mapping[str, str]]) -> list[str]:

@@ -5,10 +5,10 @@ from collections.abc import Collection, Mapping
 import numpy as np
 from numpy.typing import ArrayLike
 
+from tensoracle_cli.arrays import Array, numpy_dtype, widen
 from tensoracle_cli.declaration import InputShape, TensorSpec, require_in_range
+from tensoracle_cli.dtypes import is_float
 from tensoracle_cli.errors import InputError, listing
-from tensoracle_cli.precision import is_float
-from tensoracle_cli.rounding import Array, numpy_dtype, widen
 
 
 def require_names(given: Collection[str], inputs: Collection[str]) -> None:

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from tensoracle_cli.arrays import Array, numpy_dtype, widen
 from tensoracle_cli.errors import InputError, TensoracleError
 from tensoracle_cli.files import unreadable
-from tensoracle_cli.rounding import Array, numpy_dtype, widen
 
 _READ_BYTES = 16 << 20  # A zip member is read through a temporary copy of this size at most.
 

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
 
+from tensoracle_cli.arrays import Array
 from tensoracle_cli.errors import InputError, suggest
-from tensoracle_cli.rounding import Array
 from tensoracle_cli.tensors.headers import TensorFile, open_tensors
 from tensoracle_cli.tensors.locate import is_index, weight_files
 from tensoracle_cli.tensors.stored import StoredTensor

@@ -7,9 +7,9 @@ from typing import IO
 import numpy as np
 from numpy.lib import format as npy
 
+from tensoracle_cli.arrays import Array
 from tensoracle_cli.errors import InputError, listing
 from tensoracle_cli.files import whole_file, write_whole
-from tensoracle_cli.rounding import Array
 
 
 def require_format(path: Path, names: Collection[str] = ()) -> None:

@@ -2,21 +2,23 @@
 
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
+from tensoracle_cli.arrays import Array
 from tensoracle_cli.comparison.verdict import tally
 from tensoracle_cli.engine.runner import Runner
-from tensoracle_cli.errors import PrecisionUnavailableError, UnsupportedError
+from tensoracle_cli.errors import InputError, PrecisionUnavailableError, TensoracleError, UnsupportedError
 from tensoracle_cli.events import Listener
-from tensoracle_cli.rounding import Array
-from tensoracle_cli.workflows.data import GENERATED, Data, generated
-from tensoracle_cli.workflows.defining import Definer
-from tensoracle_cli.workflows.engines import load_plan
-from tensoracle_cli.workflows.plans import Built, obtain, order_for
-from tensoracle_cli.workflows.source import Device, Source, choose_device
+from tensoracle_cli.ir.precision import FP16, FP32, AnyPrecision
+from tensoracle_cli.model.cached_plans import Built, obtain, request_for_variant
+from tensoracle_cli.model.engines import load_plan
+from tensoracle_cli.model.model import Model
+from tensoracle_cli.model.samples import GENERATED, Data, generated
+from tensoracle_cli.model.source import Device, Source, choose_device
+from tensoracle_cli.passes.formats import faster_forms
 
 
 @dataclass(frozen=True)
@@ -41,55 +43,58 @@ class Measured:
     relative_l2_error: float | None  # Of the worst output, against the first row's. None where it is not finite.
 
 
-@dataclass(frozen=True)
+@dataclass
 class Benched:
     source: Path
     device: Device
-    shapes: dict[str, tuple[int, ...]]
     iterations: int
-    measured: dict[str, Measured]
-    skipped: dict[str, str]
-    notes: list[str]
+    shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    measured: dict[AnyPrecision, Measured] = field(default_factory=dict)
+    skipped: dict[AnyPrecision, str] = field(default_factory=dict)
+    errors: dict[AnyPrecision, TensoracleError] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def error(self) -> TensoracleError | None:
+        return next(iter(self.errors.values()), None)
 
 
 def bench(
-    source: Source, asked: Sequence[str], data: Data, warmup: int, iterations: int, listener: Listener
+    source: Source, asked: Sequence[AnyPrecision], data: Data, warmup: int, iterations: int, listener: Listener
 ) -> Benched:
     target = source.target()
-    device = choose_device("gpu", target, [*asked, "fp16"])
-    names = list(dict.fromkeys(["fp32", *(asked or Definer(source, target, data).offered())]))
-    measured: dict[str, Measured] = {}
+    device = choose_device("gpu", target, [*asked, FP16])
+    model, benched = Model(source, target, data), Benched(source.recipe, device, iterations)
+    benched.notes += [] if data else [GENERATED]
     inputs: dict[str, Array] = {}
-    skipped, first = {}, None
-    for precision in names:
+    first, placed = None, []
+    for precision in dict.fromkeys([FP32, *(asked or model.offered())]):
         try:
-            built = obtain(order_for(source, target, precision, data), listener, load=True)
-        except (PrecisionUnavailableError, UnsupportedError) as error:
-            if precision in asked:
-                raise
-            skipped[precision] = error.message
-            continue
-        manifest = built.entry.manifest
-        inputs = inputs or (
-            next(data.arrays(manifest.io, manifest.profile)) if data else generated(manifest.io, manifest.profile)
-        )
-        assert built.entry.content is not None
-        with Runner(load_plan(built.entry.content, target, built.entry.folder)) as runner:
-            outputs = {name: array.copy() for name, array in runner.run(inputs).items()}
-            first = first or outputs
-            measured[manifest.precision] = _measure(
-                runner, built, inputs, warmup, iterations, measured, _worst_error(outputs, first)
-            )
-    notes = [] if data else [GENERATED]
-    return Benched(
-        source.recipe,
-        device,
-        {name: array.shape for name, array in inputs.items()},
-        iterations,
-        measured,
-        skipped,
-        notes,
-    )
+            target.require([precision])
+            variant = model.at(precision)
+            built = obtain(request_for_variant(model, variant), listener, load=True)
+            placed += [precision] if variant.placement else []
+            io, profile = built.entry.manifest.io, built.entry.manifest.profile
+            inputs = inputs or (next(data.arrays(io, profile)) if data else generated(io, profile))
+            assert built.entry.content is not None
+            with Runner(load_plan(built.entry.content, target, built.entry.folder)) as runner:
+                outputs = {name: array.copy() for name, array in runner.run(inputs).items()}
+                first = first or outputs
+                benched.measured[variant.precision] = _measure(
+                    runner, built, inputs, warmup, iterations, benched.measured, _worst_error(outputs, first)
+                )
+        except TensoracleError as error:
+            if isinstance(error, PrecisionUnavailableError | UnsupportedError) and precision not in asked:
+                benched.skipped[precision] = error.message
+            elif isinstance(error, InputError) and not benched.measured:
+                raise  # The recipe or the data is at fault, and would be at every precision.
+            else:
+                benched.errors[precision] = error
+    if benched.error and not benched.measured:
+        raise benched.error
+    benched.shapes = {name: array.shape for name, array in inputs.items()}
+    benched.notes += filter(None, [faster_forms(placed)])
+    return benched
 
 
 def _measure(
@@ -98,7 +103,7 @@ def _measure(
     inputs: Mapping[str, Array],
     warmup: int,
     iterations: int,
-    earlier: Mapping[str, Measured],
+    earlier: Mapping[AnyPrecision, Measured],
     error: float | None,
 ) -> Measured:
     times = []

@@ -6,17 +6,26 @@ from tensoracle_cli import support
 from tensoracle_cli.cache.manifest import beside
 from tensoracle_cli.events import Listener
 from tensoracle_cli.files import require_writable, whole_file
-from tensoracle_cli.workflows.plans import Built, obtain, order_for
-from tensoracle_cli.workflows.source import Source
+from tensoracle_cli.ir.precision import FP32, AnyPrecision
+from tensoracle_cli.model.cached_plans import Built, obtain, request_for
+from tensoracle_cli.model.source import Source
+from tensoracle_cli.passes.formats import faster_forms
 
 
 def build(
-    source: Source, precision: str, listener: Listener, *, force: bool = False, export: Path | None = None
+    source: Source,
+    precision: AnyPrecision | None,
+    listener: Listener,
+    *,
+    force: bool = False,
+    export: Path | None = None,
 ) -> Built:
-    order = order_for(source, source.target(), precision)
+    request = request_for(source, source.target(), precision)
     for path in (export, beside(export)) if export else ():
         require_writable(path, sources=source.files())
-    built = obtain(order, listener, force=force, load=export is not None)
+    built = obtain(request, listener, force=force, load=export is not None)
+    if built.entry.manifest.record["outcome"].get("by_passes") and (advice := faster_forms([precision or FP32])):
+        listener.note(f"note: {advice}")
     if export:
         _export(built, export, listener)
     return built

@@ -6,27 +6,29 @@ from pathlib import Path
 
 import numpy as np
 
+from tensoracle_cli.calibration.ranges import Magnitudes
 from tensoracle_cli.errors import InputError, listing
 from tensoracle_cli.events import Listener
 from tensoracle_cli.files import require_writable
+from tensoracle_cli.ir.precision import AnyPrecision, Format, Precision
+from tensoracle_cli.ir.products import Product, products_of
+from tensoracle_cli.ir.rounding import scale_for
+from tensoracle_cli.model.baseline import Baseline
+from tensoracle_cli.model.definition import TypedBy
+from tensoracle_cli.model.samples import Data
+from tensoracle_cli.model.source import Source
 from tensoracle_cli.oracle.evaluate import Oracle
-from tensoracle_cli.passes.products import Product, products_of
-from tensoracle_cli.passes.provenance import fingerprint
-from tensoracle_cli.passes.quantize import scale_for
-from tensoracle_cli.passes.ranges import Magnitudes
+from tensoracle_cli.passes.formats import CALIBRATED
 from tensoracle_cli.passes.scales import METADATA_KEY, write_scales
-from tensoracle_cli.precision import CALIBRATED
+from tensoracle_cli.passes.site import weights_of
 from tensoracle_cli.tensors.headers import open_tensors
-from tensoracle_cli.workflows.baseline import Baseline
-from tensoracle_cli.workflows.data import Data
-from tensoracle_cli.workflows.source import Source
 
 
 @dataclass(frozen=True)
 class LayerRange:
     name: str
     peak: float
-    limits: dict[str, float]  # Precision -> the magnitude at which the input is clipped.
+    limits: dict[str, float]  # Format -> the magnitude at which the input is clipped.
 
 
 @dataclass(frozen=True)
@@ -39,43 +41,47 @@ class Calibrated:
 
 def calibrate(
     source: Source,
-    precisions: Sequence[str],
+    precisions: Sequence[AnyPrecision],
     data: Data,
     path: Path,
     method: str,
     percentile: float,
     listener: Listener,
 ) -> Calibrated:
-    _require_usable(precisions, data, percentile)
+    formats = list(dict.fromkeys(map(_format_of, precisions))) or CALIBRATED
+    _require_usable(data, percentile)
     _require_replaceable(path, (*source.files(), *data.files()))
     baseline = Baseline(source, data, listener)
     products = [product for product in products_of(baseline.graph).values() if not product.obstacle]
-    if baseline.plain.is_as_written or not products:
+    if baseline.is_as_written or not products:
         raise InputError(f"{source.recipe.name} has no fp32 matmul or convolution with constant weights to calibrate")
-    seen = _observe(baseline, products)
+    seen, definition = _observe(baseline, products), baseline.plain.definition
     layers, scales = [], {}
     for product in products:
         name, magnitudes = product.node.name, seen[product.data]
-        limits = {precision: magnitudes.limit(precision, method, percentile) for precision in precisions}
+        limits = {each.name: magnitudes.limit(each.codes or "", method, percentile) for each in formats}
         layers.append(LayerRange(name, magnitudes.peak, limits))
         if not magnitudes.peak:
             listener.warn(f"the input of {name!r} was zero in every batch, so its scale is 1")
-        for precision, limit in limits.items():
-            scales[f"{precision}.{name}.input_scale"] = scale_for(np.array([limit]), precision)
-            if baseline.plain.by_recipe:  # The pass derives its own, for each channel.
-                scales[f"{precision}.{name}.weight_scale"] = scale_for(
-                    np.abs(product.weights()).max().reshape(1), precision
-                )
-    write_scales(
-        path, scales, fingerprint(baseline.graph), f"percentile {percentile:g}" if method == "percentile" else method
-    )
+        for each in formats:
+            peaks = {"input_scale": limits[each.name]}
+            if definition.typed_by is TypedBy.RECIPE:  # The passes derive their own, for each channel.
+                peaks["weight_scale"] = np.abs(weights_of(product)).max()
+            for kind, peak in peaks.items():
+                scales[f"{each.name}.{name}.{kind}"] = scale_for(np.array([peak]), each.codes or "")
+    write_scales(path, scales, definition.made_for, f"percentile {percentile:g}" if method == "percentile" else method)
     return Calibrated(path, method, len(data.batches), layers)
 
 
-def _require_usable(precisions: Sequence[str], data: Data, percentile: float) -> None:
-    for precision in precisions:
-        if precision not in CALIBRATED:
-            raise InputError(f"{precision} takes no activation scales", hint=f"Those that do: {listing(CALIBRATED)}.")
+def _format_of(precision: AnyPrecision) -> Format:
+    """Scales go by the format, whatever float is around it."""
+    if isinstance(precision, Precision) and precision.format and precision.format in CALIBRATED:
+        return precision.format
+    takers = listing(each.name for each in CALIBRATED)
+    raise InputError(f"{precision} takes no activation scales", hint=f"Those that do: {takers}.")
+
+
+def _require_usable(data: Data, percentile: float) -> None:
     if not data:
         raise InputError("calibration needs real data", hint="Pass --input or --samples.")
     if not 0 < percentile <= 100:

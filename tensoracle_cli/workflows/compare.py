@@ -7,8 +7,9 @@ from tensoracle_cli.comparison import streaming, verdict
 from tensoracle_cli.comparison.limits import Limit, Limits
 from tensoracle_cli.comparison.metrics import Accumulator, shape_problem
 from tensoracle_cli.comparison.verdict import Verdict
-from tensoracle_cli.errors import InputError, listing
-from tensoracle_cli.precision import ALL
+from tensoracle_cli.errors import InputError
+from tensoracle_cli.ir.precision import AnyPrecision, OtherPrecision
+from tensoracle_cli.passes.formats import precision_names
 from tensoracle_cli.tensors.headers import open_tensors
 from tensoracle_cli.tensors.stored import StoredTensor
 
@@ -27,13 +28,15 @@ class Compared:
 
 
 def compare(
-    candidate: Path, reference: Path, limits: Limits, precision: str | None = None, *, histogram: bool = False
+    candidate: Path, reference: Path, limits: Limits, precision: AnyPrecision | None = None, *, histogram: bool = False
 ) -> Compared:
     ours, theirs = open_tensors(candidate), open_tensors(reference)
     if not theirs.tensors:
         raise InputError(f"{reference} holds no arrays")
-    if precision is not None and precision not in (*ALL, *limits.precisions):  # It would get the general limits.
-        raise InputError(f"unknown precision {precision!r}", hint=f"The precisions are: {listing(ALL)}.")
+    if (
+        isinstance(precision, OtherPrecision) and precision.name not in limits.precisions
+    ):  # It would get general limits.
+        raise InputError(f"unknown precision {precision.name!r}", hint=f"The precisions are: {precision_names()}.")
     pairs = verdict.pair_names(ours.tensors, theirs.tensors)
     # An npy file's array has no name of its own, so it goes by its partner's.
     shown = {
@@ -42,7 +45,7 @@ def compare(
     limits.require_outputs(list(shown.values()))
     outputs = {}
     for name, partner in pairs.items():
-        limit = limits.of(precision, shown[name])
+        limit = limits.of(str(precision) if precision else None, shown[name])
         if partner is None:
             outputs[shown[name]] = verdict.unpaired(verdict.missing_problem(ours.tensors), limit)
         else:

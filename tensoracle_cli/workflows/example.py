@@ -7,15 +7,15 @@ from pathlib import Path
 
 from tensoracle_cli.errors import InputError, listing
 from tensoracle_cli.files import write_whole
+from tensoracle_cli.model import examples
+from tensoracle_cli.model.examples import Fixture
 from tensoracle_cli.tensors.write import write_tensors
-from tensoracle_cli.workflows import example_data
-from tensoracle_cli.workflows.example_data import Fixture
 
 FIXTURES: dict[str, Callable[[], Fixture]] = {
-    "linear": example_data.linear,
-    "bert": example_data.bert,
-    "resnet": example_data.resnet,
-    "llama": example_data.llama,
+    "linear": examples.linear,
+    "bert": examples.bert,
+    "resnet": examples.resnet,
+    "llama": examples.llama,
 }
 
 

@@ -5,33 +5,28 @@ from pathlib import Path
 
 from tensoracle_cli.errors import InputError
 from tensoracle_cli.events import Listener
-from tensoracle_cli.oracle.blame import Blame, blame
-from tensoracle_cli.workflows.baseline import Baseline
-from tensoracle_cli.workflows.data import GENERATED, Data
-from tensoracle_cli.workflows.defining import Defined
-from tensoracle_cli.workflows.source import Source
+from tensoracle_cli.ir.precision import FP32, AnyPrecision
+from tensoracle_cli.model.baseline import Baseline
+from tensoracle_cli.model.samples import GENERATED, Data
+from tensoracle_cli.model.source import Source
+from tensoracle_cli.oracle.blame import Blame
 
 
 @dataclass(frozen=True)
 class Explained:
     source: Path
-    precision: str
+    precision: AnyPrecision
     rounding: str
     layers: list[Blame]
     notes: list[str]
 
 
-def explain(source: Source, precision: str, data: Data, rounding: str, listener: Listener) -> Explained:
+def explain(source: Source, precision: AnyPrecision | None, data: Data, rounding: str, listener: Listener) -> Explained:
     if source.sm:
-        source.target().require([precision])
+        source.target().require([precision or FP32])
     baseline = Baseline(source, data, listener)
-    defined = baseline.plain if precision == "fp32" else baseline.definer.define(precision)
-    if defined.precision == "fp32":
+    variant = baseline.at(precision)
+    if variant.precision == FP32:
         raise InputError("fp32 is the baseline, so it has no error to explain", hint="Name another with --precision.")
-    notes = [*defined.warnings, *([GENERATED] if baseline.is_generated else [])]
-    return Explained(source.recipe, defined.precision, rounding, blame_layers(baseline, defined, rounding), notes)
-
-
-def blame_layers(baseline: Baseline, defined: Defined, rounding: str) -> list[Blame]:
-    """On the first batch."""
-    return blame(defined.graph, baseline.graph, next(baseline.batches()), rounding, same_layers=not defined.by_recipe)
+    notes = [*variant.warnings, *([GENERATED] if baseline.is_generated else [])]
+    return Explained(source.recipe, variant.precision, rounding, baseline.blame(variant, rounding), notes)

@@ -5,24 +5,29 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from tensoracle_cli import precision as precisions
 from tensoracle_cli import support
 from tensoracle_cli.cache import layout, maintenance
 from tensoracle_cli.cache.manifest import Manifest
 from tensoracle_cli.declaration import EngineIO, InputShape
+from tensoracle_cli.dtypes import short_name
 from tensoracle_cli.engine import cuda
+from tensoracle_cli.engine.target import has, require
 from tensoracle_cli.errors import InputError, Origin, UnsupportedError
 from tensoracle_cli.events import Listener
-from tensoracle_cli.graph import Graph, Node
+from tensoracle_cli.ir.graph import Node
+from tensoracle_cli.ir.operators import Op
+from tensoracle_cli.ir.precision import FP16, FP32, AnyPrecision
+from tensoracle_cli.model import plan_files
+from tensoracle_cli.model.engines import load_plan
+from tensoracle_cli.model.model import Model, Variant
+from tensoracle_cli.model.samples import Data
+from tensoracle_cli.model.source import Source
 from tensoracle_cli.network import library as libraries
+from tensoracle_cli.passes.arithmetic import Shares
+from tensoracle_cli.passes.formats import PRECISIONS
 from tensoracle_cli.support import Library
 from tensoracle_cli.tensors.stored import StoredTensor
 from tensoracle_cli.tensors.weights import Weights
-from tensoracle_cli.workflows import plan_files
-from tensoracle_cli.workflows.data import Data
-from tensoracle_cli.workflows.defining import Defined, Definer
-from tensoracle_cli.workflows.engines import load_plan
-from tensoracle_cli.workflows.source import Source
 
 
 @dataclass(frozen=True)
@@ -48,11 +53,11 @@ class Layer:
 @dataclass(frozen=True)
 class NetworkView:
     path: Path
-    precision: str
+    precision: AnyPrecision
     io: EngineIO
     profile: dict[str, InputShape]
     layers: list[Layer]
-    narrow_share: float | None
+    shares: Shares
 
 
 @dataclass(frozen=True)
@@ -77,18 +82,18 @@ def machine(library_name: str | None) -> Machine:
     try:
         library = libraries.choose(library_name, has_gpu=gpu is not None)
         if gpu:
-            support.require(gpu.sm, "fp16", library)
+            require(gpu.sm, FP16, library)
             caveat = support.caveat((gpu.sm,), library)
     except UnsupportedError as error:
         if library_name and not library:
             raise
         caveat = f"{error.message}. {error.hint}"
     judge = library or Library(support.ENTERPRISE, "11")
-    table = {name: [sm for sm in judge.sms if support.has(sm, name, judge)] for name in precisions.ALL}
+    table = {name: [sm for sm in judge.sms if has(sm, each, judge)] for name, each in PRECISIONS.items()}
     return Machine(gpu, None if gpu else cuda.why_no_gpu(), library, layout.root(), table, caveat)
 
 
-def inspect(source: Source, precision: str, listener: Listener) -> NetworkView | TensorsView | PlanView:
+def inspect(source: Source, precision: AnyPrecision | None, listener: Listener) -> NetworkView | TensorsView | PlanView:
     path = source.recipe
     if path.suffix.lower() in (".py", ".onnx"):
         return _network(source, precision, listener)
@@ -118,25 +123,25 @@ def _plan(source: Source) -> PlanView:
     return PlanView(plan.path, len(plan.content), plan.library, plan.manifest, io, profile)
 
 
-def _network(source: Source, precision: str, listener: Listener) -> NetworkView:
+def _network(source: Source, precision: AnyPrecision | None, listener: Listener) -> NetworkView:
     target = source.target()
     if source.sm:
-        target.require([precision])
-    defined = Definer(source, target, Data()).define(precision, need_shapes=False)
-    for warning in defined.warnings:
+        target.require([precision or FP32])
+    model = Model(source, target, Data())
+    variant = model.at(precision, need_shapes=False)
+    for warning in variant.warnings:
         listener.warn(warning)
-    graph = defined.placement.plain if defined.placement else defined.graph
-    layers = [_layer(defined, graph, node) for node in graph.as_added if node.outputs and not graph.is_constant(node)]
-    share = defined.placement.narrow_share(precision) if defined.placement else None
-    return NetworkView(source.recipe, defined.precision, defined.graph.io, defined.shapes.profile, layers, share)
+    graph, profile = variant.definition.graph, variant.definition.shapes.profile
+    layers = [_layer(variant, node) for node in graph.as_added if node.outputs and not graph.is_constant(node)]
+    return NetworkView(source.recipe, variant.precision, variant.graph.io, profile, layers, model.shares(variant))
 
 
-def _layer(defined: Defined, graph: Graph, node: Node) -> Layer:
-    output, placement = graph.tensors[node.outputs[0]], defined.placement
-    became = placement and placement.precisions.get(node)
-    sources = [graph.producer.get(tensor) for tensor in node.reads]
-    codes = [graph.tensors[source.reads[0]].dtype for source in sources if source and source.op == "DEQUANTIZE"]
-    precision = became or precisions.short_name(codes[0] if codes else output.dtype)
-    return Layer(
-        node.name, node.kind, precision, output.shape, placement.notes.get(node) if placement else None, node.origin
+def _layer(variant: Variant, node: Node) -> Layer:
+    graph, placement = variant.definition.graph, variant.placement
+    output, sources = graph.tensors[node.outputs[0]], map(graph.producer.get, node.reads)
+    codes = [graph.tensors[source.reads[0]].dtype for source in sources if source and source.op is Op.DEQUANTIZE]
+    became, note = (
+        (placement.precisions.get(node.index), placement.notes.get(node.index)) if placement else (None, None)
     )
+    precision = str(became or short_name(codes[0] if codes else output.dtype))
+    return Layer(node.name, node.kind, precision, output.shape, str(note) if note else None, node.origin)

@@ -16,17 +16,20 @@ from tensoracle_cli.declaration import EngineBuild, EngineIO, io_to_json, requir
 from tensoracle_cli.engine.target import Target
 from tensoracle_cli.errors import InputError
 from tensoracle_cli.events import Listener
+from tensoracle_cli.ir.precision import FP16, FP32
+from tensoracle_cli.model.cached_plans import PlanRequest, digests, obtain
+from tensoracle_cli.model.definition import Definition, TypedBy
+from tensoracle_cli.model.engines import Engine
+from tensoracle_cli.model.model import Variant
+from tensoracle_cli.model.samples import Data
+from tensoracle_cli.model.shapes import resolve_shapes
 from tensoracle_cli.network import library
 from tensoracle_cli.network.definition import Network
 from tensoracle_cli.network.facade import facade, imported_as_tensorrt
-from tensoracle_cli.network.readback import Reading
+from tensoracle_cli.network.readback import Readback
 from tensoracle_cli.passes.audit import audit_constants
+from tensoracle_cli.passes.formats import parse_precision
 from tensoracle_cli.tensors.locate import weight_files
-from tensoracle_cli.workflows.data import Data
-from tensoracle_cli.workflows.defining import Defined
-from tensoracle_cli.workflows.engines import Engine
-from tensoracle_cli.workflows.plans import Order, digests, obtain
-from tensoracle_cli.workflows.shapes import resolve_shapes
 
 
 def import_tensorrt() -> Any:
@@ -61,7 +64,7 @@ def open_engine(
     if not callable(define) or not isinstance(declaration, EngineBuild) or not isinstance(io, EngineIO | None):
         raise InputError("open_engine takes a function, an EngineBuild and, as io, an EngineIO")
     target, files = Target.here(), [file for path in weights for file in weight_files(Path(path))]
-    target.require(["fp16"])  # Every GPU in the table has it. The network's own types are checked once it exists.
+    target.require([FP16])  # Every GPU in the table has it. The network's own types are checked once it exists.
 
     def describe() -> Json:
         return {
@@ -74,22 +77,25 @@ def open_engine(
             "io": io and io_to_json(io),
         }
 
-    def defined() -> Defined:
+    def read() -> Readback:
         network = Network(library.load(target.library))
         with imported_as_tensorrt():
             define(network.for_recipe())
         network.require_quiet_log()
-        reading = Reading(network)
+        return Readback(network)
+
+    def variant() -> Variant:
+        graph = (readback := read()).graph
         if io:
-            require_io(io, reading.graph.io)
-        shapes = resolve_shapes(reading, {}, declaration.inputs, Data())
-        shapes.require_all(reading)
-        precision = ["fp32", *reading.graph.precisions][-1]
-        return Defined(reading, precision, shapes, declaration.settings, warnings=audit_constants(reading.graph))
+            require_io(io, graph.io)
+        shapes = resolve_shapes(graph, {}, declaration.inputs, Data())
+        shapes.require_all(graph)
+        definition = Definition(str(name), graph, TypedBy.AUTHOR, shapes, declaration.settings, readback, read)
+        return Variant(definition, [FP32, *map(parse_precision, graph.narrow_types)][-1], audit_constants(graph))
 
     names = {"source": "define", "weights": [file.name for file in files]}
-    order = Order(str(name), target, describe, names, reads.Anchors(None, ()), defined)
-    return Engine(obtain(order, _Warnings(), load=True), target)
+    request = PlanRequest(str(name), target, describe, names, reads.Anchors(None, ()), variant)
+    return Engine(obtain(request, _Warnings(), load=True), target)
 
 
 def _identity(define: Any) -> str:

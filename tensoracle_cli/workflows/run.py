@@ -6,24 +6,25 @@ from pathlib import Path
 
 import numpy as np
 
+from tensoracle_cli.arrays import Array
 from tensoracle_cli.engine.runner import Runner
 from tensoracle_cli.engine.target import Target
 from tensoracle_cli.errors import InputError, UnsupportedError
 from tensoracle_cli.events import Listener
 from tensoracle_cli.files import require_writable
-from tensoracle_cli.rounding import Array
+from tensoracle_cli.ir.precision import FP32, AnyPrecision
+from tensoracle_cli.model import plan_files
+from tensoracle_cli.model.cached_plans import obtain, request_for
+from tensoracle_cli.model.engines import Engine, load_plan
+from tensoracle_cli.model.samples import Data
+from tensoracle_cli.model.source import Device, Source, choose_device, oracle_because
 from tensoracle_cli.tensors.write import require_format, write_tensors
-from tensoracle_cli.workflows import plan_files
-from tensoracle_cli.workflows.data import Data
-from tensoracle_cli.workflows.engines import Engine, load_plan
-from tensoracle_cli.workflows.plans import obtain, order_for
-from tensoracle_cli.workflows.source import Device, Source, choose_device, oracle_because
 
 
 @dataclass(frozen=True)
 class Ran:
     device: Device
-    precision: str | None  # None for another tool's plan.
+    precision: str | None  # Its name. None for another tool's plan.
     outputs: Mapping[str, Array]
     path: Path
     cache: str | None = None
@@ -31,13 +32,19 @@ class Ran:
 
 
 def run(
-    source: Source, precision: str | None, data: Data, path: Path, device: str, rounding: str, listener: Listener
+    source: Source,
+    precision: AnyPrecision | None,
+    data: Data,
+    path: Path,
+    device: str,
+    rounding: str,
+    listener: Listener,
 ) -> Ran:
     require_format(path)
     if plan_files.looks_like_plan(source.recipe):
         ran = _run_plan(source, precision, data, path, device)
     else:
-        ran = _run_recipe(source, precision or "fp32", data, path, device, rounding, listener)
+        ran = _run_recipe(source, precision, data, path, device, rounding, listener)
     for name, array in ran.outputs.items():
         if array.dtype.kind == "f" and (count := array.size - np.count_nonzero(np.isfinite(array))):
             listener.warn(f"output {name!r} has {count:,} non-finite values")
@@ -46,14 +53,20 @@ def run(
 
 
 def _run_recipe(
-    source: Source, precision: str, data: Data, path: Path, asked: str, rounding: str, listener: Listener
+    source: Source,
+    precision: AnyPrecision | None,
+    data: Data,
+    path: Path,
+    asked: str,
+    rounding: str,
+    listener: Listener,
 ) -> Ran:
     target = source.target()
-    device = choose_device(asked, target, [precision])
+    device = choose_device(asked, target, [precision or FP32])
     require_writable(path, sources=(*source.files(), *data.files()))
     if device.kind == "gpu":
         try:
-            built = obtain(order_for(source, target, precision, data), listener, load=True)
+            built = obtain(request_for(source, target, precision, data), listener, load=True)
         except UnsupportedError as error:  # The network holds a type that the GPU or the library lacks.
             if asked == "gpu":
                 raise
@@ -70,35 +83,35 @@ def _run_recipe(
 def _run_oracle(
     source: Source,
     target: Target,
-    precision: str,
+    precision: AnyPrecision | None,
     data: Data,
     path: Path,
     device: Device,
     rounding: str,
     listener: Listener,
 ) -> Ran:
+    from tensoracle_cli.model.model import Model
     from tensoracle_cli.oracle.evaluate import Oracle
-    from tensoracle_cli.workflows.defining import Definer
 
-    defined = Definer(source, target, data).define(precision)
+    variant = Model(source, target, data).at(precision)
     if target.asked_sm:
-        target.require(defined.graph.precisions)
-    require_format(path, defined.graph.outputs)
-    (inputs,) = data.arrays(defined.graph.io, defined.shapes.profile)
-    oracle = Oracle(defined.graph, rounding)
+        target.require(variant.needs)
+    require_format(path, variant.graph.outputs)
+    (inputs,) = data.arrays(variant.graph.io, variant.definition.shapes.profile)
+    oracle = Oracle(variant.graph, rounding)
     outputs = oracle.run(inputs)
-    for warning in (*defined.warnings, *filter(None, [oracle.first_overflow()])):
+    for warning in (*variant.warnings, *filter(None, [oracle.first_overflow()])):
         listener.warn(warning)
-    return Ran(device, defined.precision, outputs, path)
+    return Ran(device, str(variant.precision), outputs, path)
 
 
-def _run_plan(source: Source, precision: str | None, data: Data, path: Path, device: str) -> Ran:
+def _run_plan(source: Source, precision: AnyPrecision | None, data: Data, path: Path, device: str) -> Ran:
     if source.weights or source.shapes or source.settings or source.keep or source.policy or source.sm:
         raise InputError("a plan is already built, so it takes no WEIGHTS, --shape, --set, --keep, --policy or --sm")
     require_writable(path, sources=(source.recipe, *data.files()))
     plan = plan_files.read_plan(source.recipe)
     built_at = plan.manifest.precision if plan.manifest else None
-    if precision not in (None, built_at):
+    if precision is not None and str(precision) != built_at:
         raise InputError(f"--precision {precision} was given, but the plan is {built_at or 'of unknown precision'}")
     if device == "cpu":
         raise UnsupportedError("the oracle cannot run a plan", hint="Give it the recipe or the ONNX file.")

@@ -78,10 +78,10 @@ def oracle():
     import onnxruntime
     from huggingface_hub import hf_hub_download
 
+    from tensoracle_cli.model.model import Model
+    from tensoracle_cli.model.samples import Data
+    from tensoracle_cli.model.source import Source
     from tensoracle_cli.oracle.evaluate import Oracle
-    from tensoracle_cli.workflows.data import Data
-    from tensoracle_cli.workflows.defining import Definer
-    from tensoracle_cli.workflows.source import Source
 
     model = Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
     hf_hub_download("sentence-transformers/all-MiniLM-L6-v2", "config.json")
@@ -90,7 +90,7 @@ def oracle():
     batch = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
     session = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
     for source in (Source(model), Source(ROOT / "recipes" / "bert.py", (weights,))):
-        evaluator = Oracle(Definer(source, source.target(), Data()).define("fp32", need_shapes=False).graph)
+        evaluator = Oracle(Model(source, source.target(), Data()).at(None, need_shapes=False).graph)
         # Both thread pools spin for a while after a call, and would slow the other.
         ours, peer = medians(
             lambda evaluator=evaluator: evaluator.run(batch), lambda: session.run(None, batch), rounds=7, pause=0.3

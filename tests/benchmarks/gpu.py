@@ -9,9 +9,10 @@ import numpy as np
 
 from tensoracle_cli.engine import cuda
 from tensoracle_cli.events import Listener
-from tensoracle_cli.workflows.engines import Engine
-from tensoracle_cli.workflows.plans import obtain, order_for
-from tensoracle_cli.workflows.source import Source
+from tensoracle_cli.ir.precision import FP16
+from tensoracle_cli.model.cached_plans import obtain, request_for
+from tensoracle_cli.model.engines import Engine
+from tensoracle_cli.model.source import Source
 from timing import OURS, POLYGRAPHY, ROOT, medians, process, report, resident_mib
 
 ENCODER = Source(Path(__file__).with_name("encoder.py"))
@@ -20,7 +21,7 @@ BATCH = {"x": np.random.default_rng(0).standard_normal((8, 128, 384), np.float32
 
 def _encoder():
     target = ENCODER.target()
-    return Engine(obtain(order_for(ENCODER, target, "fp16"), Listener(), load=True), target)
+    return Engine(obtain(request_for(ENCODER, target, FP16), Listener(), load=True), target)
 
 
 def inference():

@@ -5,10 +5,20 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from helpers import inputs, normal, onnx_model, outputs, python, recipe, relative_l2, save_weights, spawn
-from tensoracle_cli.engine.target import Target
-from tensoracle_cli.precision import RECIPE_DEFAULT
-from tensoracle_cli.support import has
+from helpers import (
+    RECIPE_DEFAULT,
+    inputs,
+    normal,
+    onnx_model,
+    outputs,
+    python,
+    recipe,
+    relative_l2,
+    save_weights,
+    spawn,
+)
+from tensoracle_cli.engine.target import Target, has
+from tensoracle_cli.passes.formats import parse_precision
 
 pytestmark = pytest.mark.gpu
 
@@ -18,7 +28,7 @@ PRODUCT = 'model.output("y", model.input("a", "float32", (64, 64)) @ model.input
 
 def require(precision):
     target = Target.here()
-    if not has(target.sm, precision, target.library):
+    if not has(target.sm, parse_precision(precision), target.library):
         pytest.skip(f"{target.gpu} has no {precision}")
 
 

@@ -6,7 +6,8 @@ import pytest
 import layer_samples
 import onnx_node_cases
 from tensoracle_cli.errors import BuildError
-from tensoracle_cli.network.readback import Reading
+from tensoracle_cli.ir.operators import Op
+from tensoracle_cli.network.readback import Readback
 from tensoracle_cli.oracle.evaluate import Oracle
 from tensoracle_cli.oracle.ops import OPS
 
@@ -22,20 +23,20 @@ ONNX_SAMPLE = """
     triu hammingwindow lstm_batchwise spacetodepth_crd_mode_example
 """
 NAMES = [*layer_samples.SAMPLES, *ONNX_SAMPLE.split()]
-RTX_CANNOT_BUILD = {"NMS", "NON_ZERO"}
+RTX_CANNOT_BUILD = {Op.NMS, Op.NON_ZERO}
 
 
 def made(name):
     if name in layer_samples.SAMPLES:
         network, given, _ = layer_samples.made(name)
-        return network, Reading(network).graph, given
+        return network, Readback(network).graph, given
     case = onnx_node_cases.with_constant_parameters(onnx_node_cases.all_cases()[f"test_{name}"])
-    graph = Reading(network := onnx_node_cases.parsed(case.model)).graph
+    graph = Readback(network := onnx_node_cases.parsed(case.model)).graph
     return network, graph, onnx_node_cases.inputs_of(case, graph)
 
 
 def test_the_sample_covers_every_op():
-    assert {node.op for name in NAMES for node in made(name)[1].nodes} >= OPS.keys() - {"GATHER_SUM"}
+    assert {node.op for name in NAMES for node in made(name)[1].nodes} >= OPS.keys() - {Op.GATHER_SUM}
 
 
 @pytest.mark.gpu

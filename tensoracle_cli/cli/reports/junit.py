@@ -10,7 +10,7 @@ def render(document: Document) -> str:
     counts = {
         "tests": str(len(statuses)),
         "failures": str(statuses.count("failed")),
-        "errors": "0",
+        "errors": str(statuses.count("error")),
         "skipped": str(statuses.count("skipped") + statuses.count("reported")),
     }
     root = ElementTree.Element("testsuites", counts)
@@ -18,9 +18,8 @@ def render(document: Document) -> str:
     for case in document.cases:
         element = ElementTree.SubElement(suite, "testcase", classname=printable(case.group), name=printable(case.name))
         if case.status != "passed":
-            ElementTree.SubElement(
-                element, "failure" if case.status == "failed" else "skipped", message=printable(case.message)
-            )
+            kind = {"failed": "failure", "error": "error"}.get(case.status, "skipped")
+            ElementTree.SubElement(element, kind, message=printable(case.message))
         ElementTree.SubElement(element, "system-out").text = printable(case.details)
     ElementTree.indent(root)
     return f'<?xml version="1.0" encoding="utf-8"?>\n{ElementTree.tostring(root, encoding="unicode")}\n'

@@ -26,22 +26,23 @@ def benched_json(benched: "Benched") -> dict[str, Any]:
         "device_description": benched.device.description,
         "shapes": benched.shapes,
         "iterations": benched.iterations,
-        "precisions": {name: asdict(row) for name, row in benched.measured.items()},
-        "skipped": benched.skipped,
+        "precisions": {str(name): asdict(row) for name, row in benched.measured.items()},
+        "skipped": {str(name): reason for name, reason in benched.skipped.items()},
+        "errors": {str(name): error.message for name, error in benched.errors.items()},
         "notes": benched.notes,
     }
 
 
 def benched_document(benched: "Benched") -> Document:
     columns = [
-        Column(""),
+        Column("", unbroken=True),
         *(Column(title, group, numeric=True) for group, title in _HEADINGS),
         Column("memory", "GPU", numeric=True),
         Column("plan", numeric=True),
     ]
     rows = [
         [
-            name,
+            str(name),
             *(figure(value) for timing in (row.gpu, row.host_to_host) for value in (timing.median_ms, timing.p99_ms)),
             f"{row.inferences_per_second:,.0f}",
             f"{row.speedup:.2f}x",
@@ -59,10 +60,11 @@ def benched_document(benched: "Benched") -> Document:
         Table(columns, rows),
         Line(f"The speed-up in GPU time and the worst output's error are against {first}.", "quiet"),
         *(Line(f"{name}: skipped: {reason}", "quiet") for name, reason in benched.skipped.items()),
+        *(Line(f"{name}: not timed: {error.message}", "bad") for name, error in benched.errors.items()),
         *(Line(f"Note: {note}.", "quiet") for note in benched.notes),
     ]
     points = [
-        (name, row.gpu.median_ms, row.relative_l2_error)
+        (str(name), row.gpu.median_ms, row.relative_l2_error)
         for name, row in benched.measured.items()
         if row.relative_l2_error is not None
     ]

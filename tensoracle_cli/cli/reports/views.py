@@ -9,7 +9,7 @@ from typing import Any
 from tensoracle_cli import __version__, support
 from tensoracle_cli.cache.reads import display_name
 from tensoracle_cli.cli.reports.document import Column, Document, Line, Table, counted, size
-from tensoracle_cli.cli.reports.plans import fields
+from tensoracle_cli.cli.reports.summaries import fields
 from tensoracle_cli.declaration import EngineIO, InputShape, format_shape, io_to_json
 from tensoracle_cli.errors import listing
 from tensoracle_cli.workflows.inspect import Machine, NetworkView, PlanView, TensorsView
@@ -90,8 +90,8 @@ def _network(view: NetworkView) -> Presented:
         rows.append([layer.name, layer.kind, layer.precision, layer.note or where])
     share = (
         ""
-        if view.narrow_share is None
-        else f" {view.narrow_share:.1%} of the arithmetic on constant weights is {view.precision}."
+        if view.shares.narrow is None
+        else f" {view.shares.narrow:.1%} of the arithmetic on constant weights is {view.precision}."
     )
     blocks: list[Line | Table] = [
         _io_table(view.io, view.profile),
@@ -100,10 +100,11 @@ def _network(view: NetworkView) -> Presented:
     ]
     data = {
         "kind": "network",
-        "precision": view.precision,
+        "precision": str(view.precision),
         **_io_json(view.io, view.profile),
         "layers": layers,
-        "narrow_share": view.narrow_share,
+        "narrow_share": view.shares.narrow,
+        "quantized_share": view.shares.quantized,
     }
     return data, Document(str(view.path), blocks)
 

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tensoracle_cli import rounding
+from tensoracle_cli.arrays import Array
+from tensoracle_cli.ir import rounding
 from tensoracle_cli.oracle.ops.modes import require
 from tensoracle_cli.oracle.ops.reductions import softmax
-from tensoracle_cli.rounding import Array
 
 
 def attention(
@@ -23,6 +23,7 @@ def attention(
     causal_kind: str,
     query_form: str,
     key_value_form: str,
+    decomposable: bool,
     quantize_to: str | None,
     types: Sequence[str],
 ) -> Array:

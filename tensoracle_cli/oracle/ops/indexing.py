@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from tensoracle_cli.arrays import Array
 from tensoracle_cli.oracle.ops.modes import along, require
-from tensoracle_cli.rounding import Array
 
 _GATHERED = 1 << 18  # Elements that gather_sum holds at a time.
 

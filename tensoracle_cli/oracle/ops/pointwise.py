@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from tensoracle_cli.arrays import Array
 from tensoracle_cli.oracle.ops.modes import UnknownModeError, along, pick, require
-from tensoracle_cli.rounding import Array
 
 # atanh(erf(x)) / x as a polynomial in x^2, highest power first: a minimax fit on [0, 4]. It gives erf within 1.5e-7.
 _ERF = (

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from tensoracle_cli.rounding import Array
+from tensoracle_cli.arrays import Array
 
 
 def matrix_multiply(a: Array, b: Array, *, op0: str, op1: str) -> Array:

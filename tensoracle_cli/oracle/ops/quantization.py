@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tensoracle_cli import rounding
+from tensoracle_cli.arrays import Array
+from tensoracle_cli.dtypes import QUANTIZED_RANGE
+from tensoracle_cli.ir import rounding
 from tensoracle_cli.oracle.ops.modes import along
-from tensoracle_cli.precision import QUANTIZED_RANGE
-from tensoracle_cli.rounding import Array
 
 
 def spread(scale: Array, shape: tuple[int, ...], axis: int) -> Array:

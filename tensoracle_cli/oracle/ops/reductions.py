@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
+from tensoracle_cli.arrays import Array
 from tensoracle_cli.oracle.ops.modes import axes_of, pick, require
-from tensoracle_cli.rounding import Array
 
 
 def _ends(x: Array) -> tuple[float, float]:

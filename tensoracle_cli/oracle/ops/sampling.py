@@ -7,8 +7,8 @@ from functools import reduce
 
 import numpy as np
 
+from tensoracle_cli.arrays import Array
 from tensoracle_cli.oracle.ops.modes import along, pick, require
-from tensoracle_cli.rounding import Array
 
 Taps = list[tuple[Array, Array]]  # Integer positions, each with its weight.
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from tensoracle_cli.arrays import Array
+from tensoracle_cli.dtypes import is_float
 from tensoracle_cli.oracle.ops.modes import along, require
-from tensoracle_cli.precision import is_float
-from tensoracle_cli.rounding import Array
 
 Dims = Sequence[int]
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from tensoracle_cli.arrays import Array
 from tensoracle_cli.oracle.ops.modes import along, require
-from tensoracle_cli.rounding import Array
 
 Dims = Sequence[int]
 Pads = list[tuple[int, int]]

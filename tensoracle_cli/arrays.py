@@ -1,0 +1,33 @@
+"""Tensor types in NumPy. A float type narrower than fp32 is carried as the float32 values that it can hold."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensoracle_cli.dtypes import is_float
+
+Array = NDArray[Any]
+
+_FROM_ML_DTYPES = ("bfloat16", "float8_", "float4_", "int4")
+
+
+def numpy_dtype(dtype: str) -> np.dtype[Any]:
+    """The NumPy type with this type's own bits."""
+    if dtype.startswith(_FROM_ML_DTYPES):
+        import ml_dtypes  # Slow to import, and most runs need none of its types.
+
+        return np.dtype(getattr(ml_dtypes, dtype))
+    return np.dtype(dtype)
+
+
+def carrier(dtype: str) -> np.dtype[Any]:
+    """The NumPy type that the oracle computes this type's values in."""
+    return np.dtype("float32" if is_float(dtype) else "int8" if dtype == "int4" else dtype)
+
+
+def widen(x: Array) -> Array:
+    """Exactly the same values, in a type that NumPy and TensorRT's bindings both know."""
+    if x.dtype.type.__module__ == "numpy":
+        return x
+    return x.astype(np.float32 if is_float(x.dtype.name) else np.int8)

@@ -1,0 +1,1 @@
+"""What is learnt from data: the ranges of activations, and the layers to keep wide."""

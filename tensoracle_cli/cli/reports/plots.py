@@ -1,0 +1,128 @@
+"""Where the marks of three small plots go. `templates/plot.svg.jinja` draws them."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from tensoracle_cli.cli.reports.document import Plot, figure
+
+_WIDTH, _HEIGHT = 520, 260
+_LEFT, _RIGHT, _TOP, _BOTTOM = 64, 24, 14, 44
+_DECADES = 9  # An axis shows at most this many. Smaller values sit at its end.
+
+
+class _Axis(NamedTuple):
+    place: Callable[[float], float]
+    ticks: list[tuple[float, str]]
+
+
+def _log_axis(values: Sequence[float], start: float, end: float) -> _Axis:
+    powers = [math.log10(value) for value in values if value > 0] or [0.0]
+    high = math.floor(max(powers)) + 1
+    low = max(math.ceil(min(powers)) - 1, high - _DECADES)
+
+    def place(power: float) -> float:
+        return start + (end - start) * (max(power, low) - low) / (high - low)
+
+    ticks = [(place(power), f"1e{power}") for power in range(low, high + 1)]
+    return _Axis(lambda value: place(math.log10(value) if value > 0 else low), ticks)
+
+
+def _linear_axis(values: Sequence[float], start: float, end: float) -> _Axis:
+    top = 1.1 * max(values) or 1.0
+    unit = 10.0 ** math.floor(math.log10(top / 5))
+    step = next(unit * factor for factor in (1, 2, 5, 10) if top / (unit * factor) <= 5)
+    count = math.ceil(top / step)
+
+    def place(value: float) -> float:
+        return start + (end - start) * value / (count * step)
+
+    return _Axis(place, [(place(i * step), f"{i * step:g}") for i in range(count + 1)])
+
+
+class Rule(NamedTuple):
+    x1: float
+    y1: float
+    x2: float
+    y2: float
+
+
+class Bar(NamedTuple):
+    x: float
+    y: float
+    width: float
+    height: float
+    tip: str
+
+
+class Label(NamedTuple):
+    x: float
+    y: float
+    text: str
+    anchor: str = "middle"
+    upright: bool = False
+
+
+@dataclass
+class Drawing:
+    title: str
+    width: int
+    height: int
+    rules: list[Rule] = field(default_factory=list)
+    bars: list[Bar] = field(default_factory=list)
+    dots: list[tuple[float, float]] = field(default_factory=list)
+    labels: list[Label] = field(default_factory=list)
+
+
+def _frame(plot: Plot, x: _Axis, y: _Axis | None, width: int = _WIDTH, height: int = _HEIGHT) -> Drawing:
+    drawing, floor = Drawing(plot.title, width, height), height - _BOTTOM
+    for at, text in x.ticks:
+        drawing.rules.append(Rule(at, _TOP, at, floor))
+        drawing.labels.append(Label(at, floor + 16, text))
+    for at, text in y.ticks if y else ():
+        drawing.rules.append(Rule(_LEFT, at, width - _RIGHT, at))
+        drawing.labels.append(Label(_LEFT - 6, at + 4, text, "end"))
+    drawing.labels.append(Label((x.ticks[0][0] + x.ticks[-1][0]) / 2, height - 6, plot.x_label))
+    drawing.labels.append(Label(-(floor + _TOP) / 2, 12, plot.y_label, upright=True))
+    return drawing
+
+
+def _histogram(plot: Plot) -> Drawing:
+    """x is the low edge of a bin that is one octave wide."""
+    x = _log_axis([edge for _, low, _ in plot.points for edge in (low, 2 * low)], _LEFT, _WIDTH - _RIGHT)
+    y = _linear_axis([count for _, _, count in plot.points], _HEIGHT - _BOTTOM, _TOP)
+    drawing = _frame(plot, x, y)
+    for _, low, count in plot.points:
+        left, top, tip = x.place(low), y.place(count), f"{count:,.0f} from {figure(low)} to {figure(2 * low)}"
+        drawing.bars.append(Bar(left, top, x.place(2 * low) - left - 1, y.place(0) - top, tip))
+    return drawing
+
+
+def _bars(plot: Plot) -> Drawing:
+    left, width, pitch = 380, 860, 20
+    x = _linear_axis([value for _, _, value in plot.points], left, width - _RIGHT)
+    drawing = _frame(plot, x, None, width, _TOP + pitch * len(plot.points) + _BOTTOM)
+    for row, (name, _, value) in enumerate(plot.points):
+        top = _TOP + row * pitch
+        drawing.labels.append(Label(left - 8, top + 13, name if len(name) <= 54 else f"…{name[-53:]}", "end"))
+        drawing.bars.append(Bar(left, top + 2, x.place(value) - left, pitch - 5, f"{name}: {figure(value)}"))
+    return drawing
+
+
+def _scatter(plot: Plot) -> Drawing:
+    x = _linear_axis([across for _, across, _ in plot.points], _LEFT, _WIDTH - _RIGHT)
+    y = _log_axis([up for _, _, up in plot.points], _HEIGHT - _BOTTOM, _TOP)
+    drawing = _frame(plot, x, y)
+    for name, across, up in plot.points:
+        drawing.dots.append((x.place(across), y.place(up)))
+        drawing.labels.append(Label(x.place(across) - 8, y.place(up) - 3, name if up else f"{name} (no error)", "end"))
+    return drawing
+
+
+def draw(plot: Plot) -> Drawing | None:
+    """None where no point can be placed."""
+    points = [point for point in plot.points if math.isfinite(2 * point[1]) and math.isfinite(point[2])]
+    if not points:
+        return None
+    return {"histogram": _histogram, "bars": _bars, "scatter": _scatter}[plot.kind](plot._replace(points=points))

@@ -1,0 +1,84 @@
+"""What `build`, `run` and `example` say. These are plain lines, so that a cache hit needs no table library."""
+
+import shlex
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tensoracle_cli.cache.manifest import beside
+from tensoracle_cli.cli.reports.document import Document, Line, size
+from tensoracle_cli.declaration import format_shape
+from tensoracle_cli.support import sm_names
+
+if TYPE_CHECKING:
+    from tensoracle_cli.model.cached_plans import Built
+    from tensoracle_cli.workflows.example import Written
+    from tensoracle_cli.workflows.run import Ran
+
+
+def fields(pairs: dict[str, object]) -> list[Line]:
+    width = max(map(len, pairs))
+    return [Line(f"{name:<{width}}  {value}") for name, value in pairs.items() if value is not None]
+
+
+def built_json(built: "Built", exported: Path | None) -> dict[str, Any]:
+    manifest = built.entry.manifest
+    return {
+        "cache": built.cache,
+        "key": manifest.key,
+        "plan": exported.absolute() if exported else built.entry.plan,
+        "precision": manifest.precision,
+        "bytes": manifest.plan_bytes,
+        "targets": manifest.targets,
+        "library": str(manifest.library),
+        "changes": list(built.changes),
+        "warnings": manifest.warnings,
+    }
+
+
+def built_document(built: "Built", exported: Path | None) -> Document:
+    manifest = built.entry.manifest
+    pairs: dict[str, object] = {
+        "cache": "hit" if built.cache == "hit" else "miss, so it was built",
+        "precision": manifest.precision,
+        "targets": sm_names(manifest.targets),
+        "library": manifest.library,
+        "key": manifest.key,
+        "plan": f"{exported or built.entry.plan} ({size(manifest.plan_bytes)})",
+        "manifest": exported and beside(exported),
+    }
+    return Document("tensoracle build", fields(pairs))
+
+
+def ran_json(ran: "Ran") -> dict[str, Any]:
+    return {
+        "device": ran.device.kind,
+        "device_description": ran.device.description,
+        "precision": ran.precision,
+        "cache": ran.cache,
+        "key": ran.key,
+        "file": ran.path,
+        "outputs": {name: {"dtype": array.dtype.name, "shape": array.shape} for name, array in ran.outputs.items()},
+    }
+
+
+def ran_document(ran: "Ran") -> Document:
+    outputs = ", ".join(
+        f"{name} ({array.dtype.name} {format_shape(array.shape)})" for name, array in ran.outputs.items()
+    )
+    pairs: dict[str, object] = {
+        "ran on": ran.device.description,
+        "precision": ran.precision,
+        "cache": ran.cache,
+        "outputs": outputs,
+        "wrote": ran.path,
+    }
+    return Document("tensoracle run", fields(pairs))
+
+
+def example_document(written: "Written") -> Document:
+    recipe, weights, inputs, limits = (shlex.quote(str(written.folder / name)) for name in written.files[:4])
+    lines = [
+        f"Wrote {', '.join(written.files)} in {written.folder}. Try:",
+        f"  tensoracle check {recipe} {weights} --input {inputs} --limits {limits}",
+    ]
+    return Document("tensoracle example", [Line(line) for line in lines])

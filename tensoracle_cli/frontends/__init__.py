@@ -1,0 +1,1 @@
+"""From a recipe or an ONNX file to a TensorRT network."""

@@ -1,0 +1,197 @@
+"""A network as plain data, with no TensorRT in it."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from tensoracle_cli.declaration import EngineIO, TensorSpec
+from tensoracle_cli.dtypes import DTYPE, LARGEST
+from tensoracle_cli.errors import InputError, Origin
+from tensoracle_cli.ir.operators import EFFECTS, FUNCTIONS, RESHAPES, SCOPE_ENTRIES, Op, Operator
+
+
+@dataclass(frozen=True)
+class Tensor:
+    dtype: str
+    shape: tuple[int, ...]  # -1 on a dynamic axis.
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    """A layer. Tensors go by number, and None is an input that was left unset."""
+
+    index: int  # The position, in the user's own network, of the layer that this is or serves.
+    name: str
+    op: Op
+    inputs: tuple[int | None, ...]
+    outputs: tuple[int, ...]
+    attrs: Mapping[str, Any] = field(default_factory=dict)
+    origin: Origin | None = None
+    scope: int | None = None  # For a boundary layer, the loop or conditional that it belongs to.
+    onnx_node: str | None = None  # The parser may make several layers from one node.
+
+    @property
+    def reads(self) -> list[int]:
+        return [tensor for tensor in self.inputs if tensor is not None]
+
+    @cached_property
+    def operator(self) -> Operator:
+        """The op, or its function where it has several: `Binary.SUM`."""
+        if self.op not in FUNCTIONS:
+            return self.op
+        attribute, functions = FUNCTIONS[self.op]
+        return functions.__members__.get(self.attrs[attribute], self.op)
+
+    @property
+    def layer_type(self) -> str:
+        return self.attrs["layer_type"] if self.op is Op.OPAQUE else self.op.name
+
+    @property
+    def kind(self) -> str:
+        """The type for people: `elementwise sum`."""
+        detail = self.attrs.get("op") or self.attrs.get("type")
+        return " ".join(filter(None, (self.layer_type, detail))).lower().replace("_", " ")
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """The layers that the outputs need, each after those it reads. Only a recurrence reads a later one."""
+
+    nodes: tuple[Node, ...]
+    tensors: Mapping[int, Tensor]
+    inputs: Mapping[str, int]
+    outputs: Mapping[str, int]
+    dimension_names: Mapping[tuple[str, int], str] = field(default_factory=dict)  # (input, axis) -> name
+    numbers_used: int = 0  # By this graph and those that it was made from, so that none is ever given to another value.
+
+    @cached_property
+    def as_added(self) -> list[Node]:
+        """The layers in the order in which they were added to the network."""
+        return sorted(self.nodes, key=lambda node: node.index)
+
+    @cached_property
+    def producer(self) -> dict[int, Node]:
+        return {tensor: node for node in self.nodes for tensor in node.outputs}
+
+    @cached_property
+    def consumers(self) -> dict[int, list[Node]]:
+        found: dict[int, list[Node]] = {tensor: [] for tensor in self.tensors}
+        for node in self.nodes:
+            for tensor in dict.fromkeys(node.reads):
+                found[tensor].append(node)
+        return found
+
+    @cached_property
+    def constants(self) -> frozenset[int]:
+        """The tensors whose values do not depend on any input."""
+        found: set[int] = set()
+        for node in self.nodes:
+            is_random = node.op is Op.FILL and node.attrs["operation"] != "LINSPACE"
+            if node.scope is None and not is_random and all(tensor in found for tensor in node.reads):
+                found.update(node.outputs)
+        return frozenset(found)
+
+    def is_constant(self, node: Node) -> bool:
+        return bool(node.outputs) and node.outputs[0] in self.constants
+
+    def constant_name(self, tensor: int) -> str:
+        """The name that the user gave a constant, which is at the start of whatever reshapes or casts it."""
+        node = self.producer[tensor]
+        while node.op is Op.CAST or node.op in RESHAPES:
+            node = self.producer[node.reads[0]]
+        return node.name
+
+    @cached_property
+    def scopes(self) -> dict[Node, frozenset[int]]:
+        """The loops and conditionals that each layer is inside. Their bodies carry no marker, so it is inferred."""
+        inside: dict[Node, frozenset[int]] = dict.fromkeys(self.nodes, frozenset())
+        boundaries = [node for node in self.nodes if node.scope is not None]
+        changed = bool(boundaries)
+        while changed:
+            changed = False
+            for node in self.nodes:
+                found = inside[node].union(*(inside[self.producer[t]] for t in node.reads if t in self.producer))
+                if node.scope is not None:
+                    # What any boundary of a scope is inside, the whole scope is inside.
+                    found = found.union(*(inside[other] for other in boundaries if other.scope == node.scope))
+                    found = found | {node.scope} if node.op in SCOPE_ENTRIES else found - {node.scope}
+                if found != inside[node]:
+                    inside[node], changed = found, True
+        return inside
+
+    @property
+    def io(self) -> EngineIO:
+        inputs, outputs = (
+            {name: TensorSpec(self.tensors[tensor].dtype, self.tensors[tensor].shape) for name, tensor in side.items()}
+            for side in (self.inputs, self.outputs)
+        )
+        return EngineIO(inputs, outputs)
+
+    @cached_property
+    def narrow_types(self) -> list[str]:
+        """The short names of the narrow types that the network holds, widest first. Plain integers are not int8."""
+        held = {self.tensors[tensor].dtype for node in self.nodes for tensor in node.outputs} - {"int8", "float32"}
+        held |= {self.tensors[node.reads[0]].dtype for node in self.nodes if node.op is Op.DEQUANTIZE}
+        return [name for name, dtype in DTYPE.items() if dtype in held]
+
+    @cached_property
+    def narrow_arithmetic(self) -> list[str]:
+        """Of fp16 and bf16, those that it computes in. Weights that are only stored narrow do not count."""
+        held = {self.tensors[tensor].dtype for tensor in self.producer if tensor not in self.constants}
+        return [name for name, dtype in DTYPE.items() if dtype in held and dtype in LARGEST]
+
+    @property
+    def has_narrow_layers(self) -> bool:
+        return bool(self.narrow_arithmetic) or any(node.op is Op.DEQUANTIZE for node in self.nodes)
+
+    def ancestors(self, tensors: Iterable[int], stop: Callable[[int], bool] = lambda _: False) -> list[Node]:
+        """The layers that these tensors need, in order, short of any tensor where `stop` holds."""
+
+        def parents(wanted: Iterable[int]) -> list[Node]:
+            return [self.producer[tensor] for tensor in wanted if tensor in self.producer and not stop(tensor)]
+
+        return in_order(parents(tensors), lambda node: parents(node.reads))
+
+
+def is_automatic(name: str) -> bool:
+    """TensorRT's own layer names count layers, so they shift when a recipe is edited."""
+    return "(Unnamed Layer" in name or name.startswith("ONNXTRT_")
+
+
+def in_order(roots: Iterable[Node], parents: Callable[[Node], Sequence[Node]]) -> list[Node]:
+    """Depth first and with no recursion, so that each layer comes just before it is needed."""
+    done: dict[Node, None] = {}
+    for root in roots:
+        path = {} if root in done else {root: iter(parents(root))}
+        while path:
+            node = next(reversed(path))
+            parent = next((parent for parent in path[node] if parent not in done), None)
+            if parent is None:
+                del path[node]
+                done[node] = None
+            elif parent in path:
+                raise InputError(f"layer {parent.name!r} depends on its own output", origin=parent.origin)
+            else:
+                path[parent] = iter(parents(parent))
+    return list(done)
+
+
+def live_nodes(nodes: Sequence[Node], outputs: Iterable[int]) -> tuple[Node, ...]:
+    """The layers that the outputs need, sorted. TensorRT keeps layers in the order of their creation."""
+    producer = {tensor: node for node in nodes for tensor in node.outputs}
+
+    def parents(node: Node) -> list[Node]:
+        reads = node.reads[:1] if node.op is Op.RECURRENCE else node.reads
+        found = [producer[tensor] for tensor in reads if tensor in producer]
+        return sorted(found, key=lambda parent: parent.index)
+
+    roots = [producer[tensor] for tensor in outputs if tensor in producer]
+    roots += [node for node in nodes if node.op in EFFECTS]
+    while True:
+        live = in_order(roots, parents)
+        seen = set(live)
+        fed_back = [producer[t] for node in live if node.op is Op.RECURRENCE for t in node.reads if t in producer]
+        if seen.issuperset(fed_back):
+            return tuple(live)
+        roots += fed_back

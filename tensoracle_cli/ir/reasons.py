@@ -1,0 +1,56 @@
+"""Why a layer has the precision that it has."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import Enum
+
+
+class Reason(Enum):
+    """Each value is the sentence for people, with places for a Note's facts."""
+
+    HELD = "held by --keep or the policy"
+    IN_SCOPE = "it is inside a loop or conditional"
+
+    # A layer stays in fp32 under fp16 or bf16.
+    SHAPE_ARITHMETIC = "it is shape arithmetic"
+    CAN_OVERFLOW = "its result can overflow"
+    SQUARE = "a square can overflow"
+    LONG_SUM = "a long sum overflows and loses its small terms"
+    VARIANCE = "its variance overflows"
+    STEEP = "it is steep near zero"
+    ANGLE = "a rounded angle is far off"
+    STEP = "it is a step function"
+    FEEDS_ANGLE_OR_STEP = "it feeds {layer!r}, which needs every digit"
+    INTEGERS = "integers need their digits"
+    CONSTANT_TOO_LARGE = "the constant {name!r} holds {value:.3g}, beyond {floats}'s range of ±{largest:.5g}"
+    CONSTANT_TOO_SMALL = "the constant {name!r} is too small for {floats}"
+    INPUT_OUT_OF_RANGE = "its input may not fit {floats}"
+    NOT_RETYPABLE = "this type of layer is not narrowed"
+    BF16_DECONVOLUTION = "TensorRT-RTX cannot build a bf16 deconvolution"
+    ONLY_MOVES = "it only moves fp32 values"
+
+    # A product is not quantized.
+    DECONVOLUTION = "a deconvolution"
+    VECTOR = "an operand is a vector"
+    STACKED_WEIGHTS = "its weights are a stack of matrices"
+    NOT_A_MATMUL = "its equation is no plain matrix product"
+    MATMULS_ONLY = "{format} covers matmuls alone"
+    UNEVEN_DEPTH = "K = {depth} is not a multiple of {multiple}"
+    NO_SCALE = "there is no scale {key!r}: run `tensoracle calibrate` again"
+    SCALE_OUT_OF_RANGE = "its input's scale, {scale:.3g}, does not fit {floats}"
+
+    # It is, and this is worth knowing.
+    PADDED_DEPTH = "K is padded with zeros from {depth} to {padded}"
+
+
+@dataclass(frozen=True)
+class Note:
+    reason: Reason
+    facts: Mapping[str, object] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        return self.reason.value.format(**self.facts)
+
+
+def because(reason: Reason, **facts: object) -> Note:
+    return Note(reason, facts)

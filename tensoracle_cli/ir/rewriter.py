@@ -1,0 +1,168 @@
+"""Making a new Graph from an old one, which is never changed.
+
+A tensor that keeps its number stands for the same value, though perhaps in another type.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from tensoracle_cli.arrays import numpy_dtype
+from tensoracle_cli.ir.graph import Graph, Node, Tensor, live_nodes
+from tensoracle_cli.ir.operators import Binary, Op, Reduction, Unary
+
+Shape = tuple[int, ...]
+
+
+class Rewriter:
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.tensors, self.outputs = dict(graph.tensors), dict(graph.outputs)
+        self._changed: dict[Node, Node] = {}
+        self._added: dict[int, Node] = {}  # By the tensor that each makes.
+        self._names = {node.name for node in graph.nodes}
+        self._next = max(graph.numbers_used, max(graph.tensors) + 1)
+
+    def at(self, node: Node) -> "Builder":
+        return Builder(self, node)
+
+    def change(self, node: Node, **changes: Any) -> None:
+        self._changed[node] = replace(node, **changes)
+
+    def add(self, served: Node, role: str, op: Op, inputs: Sequence[int | None], made: Tensor, /, **attrs: Any) -> int:
+        """The layer is named after the one that it serves, and takes that one's index and line in the recipe."""
+        name, count = f"{served.name}:{role}", 1
+        while name in self._names:
+            count += 1
+            name = f"{served.name}:{role}{count}"
+        self._names.add(name)
+        number, self._next = self._next, self._next + 1
+        self.tensors[number] = made
+        self._added[number] = Node(
+            served.index, name, op, tuple(inputs), (number,), attrs, served.origin, onnx_node=served.onnx_node
+        )
+        return number
+
+    def substitute(self, node: Node, result: int, *, name: str | None = None) -> None:
+        """Let the layer that was just added to make `result` take this layer's place, its name and its readers."""
+        self._changed[node] = replace(self._added.pop(result), name=name or node.name, outputs=node.outputs)
+
+    def finish(self) -> Graph:
+        if not self._changed and not self._added:
+            return self.graph
+        kept = (self._changed.get(node, node) for node in self.graph.nodes)
+        nodes = live_nodes([*kept, *self._added.values()], self.outputs.values())
+        live = [*self.graph.inputs.values(), *(tensor for node in nodes for tensor in node.outputs)]
+        tensors = {tensor: self.tensors[tensor] for tensor in live}
+        return replace(self.graph, nodes=nodes, tensors=tensors, outputs=self.outputs, numbers_used=self._next)
+
+
+class Builder:
+    """Adds layers on behalf of one, and works out their types and shapes. Each method returns a tensor's number."""
+
+    def __init__(self, rewriter: Rewriter, node: Node) -> None:
+        self._rewriter, self.node = rewriter, node
+
+    def dtype(self, x: int) -> str:
+        return self._rewriter.tensors[x].dtype
+
+    def shape(self, x: int) -> Shape:
+        return self._rewriter.tensors[x].shape
+
+    def add(
+        self, role: str, op: Op, inputs: Sequence[int | None], dtype: str, sizes: Sequence[int], /, **attrs: Any
+    ) -> int:
+        return self._rewriter.add(self.node, role, op, inputs, Tensor(dtype, tuple(sizes)), **attrs)
+
+    def constant(self, role: str, values: Any, dtype: str) -> int:
+        array = np.asarray(values).astype(numpy_dtype(dtype), order="C", copy=False)
+        weights = array.reshape(-1) if array.size else None
+        return self.add(role, Op.CONSTANT, (), dtype, array.shape, shape=array.shape, weights=weights)
+
+    def cast(self, role: str, x: int, dtype: str) -> int:
+        return x if self.dtype(x) == dtype else self.add(role, Op.CAST, [x], dtype, self.shape(x))
+
+    def binary(self, role: str, function: Binary, a: int, b: int) -> int:
+        shape = _broadcast(self.shape(a), self.shape(b))
+        return self.add(role, Op.ELEMENTWISE, [a, b], self.dtype(a), shape, op=function.name)
+
+    def like(self, role: str, values: Any, x: int) -> int:
+        """A constant that broadcasts against x."""
+        return self.constant(role, np.array(values, ndmin=len(self.shape(x)), copy=None), self.dtype(x))
+
+    def scaled(self, role: str, x: int, factors: Any) -> int:
+        return self.binary(role, Binary.PROD, x, self.like(f"{role}_constant", factors, x))
+
+    def unary(self, role: str, function: Unary, x: int) -> int:
+        return self.add(role, Op.UNARY, [x], self.dtype(x), self.shape(x), op=function.name)
+
+    def reduce(self, role: str, function: Reduction, x: int, axes: Sequence[int], *, keep: bool = False) -> int:
+        over = {axis % len(self.shape(x)) for axis in axes}
+        shape = [1 if axis in over else size for axis, size in enumerate(self.shape(x)) if keep or axis not in over]
+        mask = sum(1 << axis for axis in over)
+        return self.add(role, Op.REDUCE, [x], self.dtype(x), shape, op=function.name, axes=mask, keep_dims=keep)
+
+    def take(self, role: str, x: int, indices: Any, axis: int) -> int:
+        chosen, sizes = self.constant(f"{role}_indices", indices, "int32"), self.shape(x)
+        shape = (*sizes[:axis], *self.shape(chosen), *sizes[axis + 1 :])
+        return self.add(
+            role, Op.GATHER, [x, chosen], self.dtype(x), shape, axis=axis, mode="DEFAULT", num_elementwise_dims=0
+        )
+
+    def shuffle(
+        self, x: int, *, first: Sequence[int] = (), shape: Sequence[int] | None = None, second: Sequence[int] = ()
+    ) -> int:
+        """Transpose, reshape, transpose. In `shape`, 0 keeps an axis and one -1 takes what is left."""
+        sizes = _permuted(self.shape(x), first)
+        if shape is not None:
+            kept = [sizes[axis] if size == 0 else size for axis, size in enumerate(shape)]
+            rest = -1 if -1 in sizes else math.prod(sizes) // max(1, abs(math.prod(kept)))
+            sizes = tuple(rest if size == -1 else known for size, known in zip(shape, kept, strict=True))
+        orders = _order(first), _order(second)
+        if orders == (_order(()),) * 2 and sizes == self.shape(x) and -1 not in (shape or ()):
+            return x
+        return self._shuffle([x], _permuted(sizes, second), *orders, None if shape is None else tuple(shape))
+
+    def with_leading_axes_of(self, x: int, other: int) -> int:
+        """x is (rows, N), and becomes (the axes of `other` but its last, N)."""
+        leading, width = self.shape(other)[:-1], self.shape(x)[-1]
+        if leading.count(-1) <= 1 and 0 not in leading:
+            return self.shuffle(x, shape=(*leading, width))
+        sizes = self.add("shape", Op.SHAPE, [other], "int64", [len(leading) + 1])
+        parts = self.take("shape", sizes, range(len(leading)), 0), self.constant("width", [width], "int64")
+        shape = self.add("shape", Op.CONCATENATION, parts, "int64", [len(leading) + 1], axis=0)
+        return self._shuffle([x, shape], (*leading, width), _order(()), _order(()), None)
+
+    def _shuffle(self, inputs: list[int], sizes: Shape, first: Shape, second: Shape, dims: Shape | None) -> int:
+        attrs = {"first_transpose": first, "second_transpose": second, "reshape_dims": dims}
+        return self.add("reshape", Op.SHUFFLE, inputs, self.dtype(inputs[0]), sizes, zero_is_placeholder=True, **attrs)
+
+    def matmul(self, role: str, x: int, weights: int) -> int:
+        """x W^T. The two have one rank."""
+        shape = (*self.shape(x)[:-1], self.shape(weights)[-2])
+        return self.add(role, Op.MATRIX_MULTIPLY, [x, weights], self.dtype(x), shape, op0="NONE", op1="TRANSPOSE")
+
+    def quantize(self, role: str, x: int, scale: int, codes: str, axis: int = -1) -> int:
+        return self.add(f"{role}_quantize", Op.QUANTIZE, [x, scale], codes, self.shape(x), axis=axis)
+
+    def dequantize(self, role: str, codes: int, scale: int, axis: int = -1) -> int:
+        """The scale's shape gives the block, and its type the result's."""
+        return self.add(
+            f"{role}_dequantize", Op.DEQUANTIZE, [codes, scale], self.dtype(scale), self.shape(codes), axis=axis
+        )
+
+
+def _order(axes: Sequence[int]) -> Shape:
+    """A TensorRT permutation always has eight entries."""
+    return (*axes, *range(len(axes), 8))
+
+
+def _permuted(sizes: Shape, axes: Sequence[int]) -> Shape:
+    return tuple(sizes[axis] for axis in _order(axes)[: len(sizes)])
+
+
+def _broadcast(a: Shape, b: Shape) -> Shape:
+    return tuple(y if x == 1 else x if y == 1 else max(x, y) for x, y in zip(a, b, strict=True))

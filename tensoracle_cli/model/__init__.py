@@ -1,0 +1,1 @@
+"""What the verbs share: a source opened once, and its samples, shapes, plans and baselines."""

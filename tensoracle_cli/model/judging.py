@@ -1,0 +1,161 @@
+"""One precision's predicted and measured error, held against the limits."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+
+from tensoracle_cli.comparison import soundness
+from tensoracle_cli.comparison.limits import Limits
+from tensoracle_cli.comparison.verdict import Verdict, overall, tally
+from tensoracle_cli.errors import OracleLacksError, PrecisionUnavailableError, TensoracleError, UnsupportedError
+from tensoracle_cli.ir.precision import FP32, AnyPrecision
+from tensoracle_cli.ir.products import longest_depth
+from tensoracle_cli.model.baseline import Baseline, Outputs
+from tensoracle_cli.model.cached_plans import obtain, request_for_variant
+from tensoracle_cli.model.engines import Engine
+from tensoracle_cli.model.model import Model, Variant
+from tensoracle_cli.model.source import Device
+from tensoracle_cli.oracle.evaluate import ROUNDINGS, Oracle
+from tensoracle_cli.passes.arithmetic import Shares
+
+
+@dataclass
+class Row:
+    precision: AnyPrecision
+    predicted: dict[str, Verdict] | None = None
+    measured: dict[str, Verdict] | None = None
+    engine: dict[str, soundness.Soundness] = field(default_factory=dict)
+    defects: list[str] = field(default_factory=list)  # These fail the row whatever its limits.
+    notes: list[str] = field(default_factory=list)
+    skipped: str | None = None
+    error: TensoracleError | None = None  # What kept a precision that was needed from being judged.
+    shares: Shares = field(default_factory=Shares)
+
+    @property
+    def judged(self) -> dict[str, Verdict]:
+        return {} if self.skipped or self.error else self.measured or self.predicted or {}
+
+    @property
+    def basis(self) -> str | None:
+        return None if not self.judged else "measured" if self.measured else "predicted"
+
+    @property
+    def passed(self) -> bool | None:
+        return False if self.defects or self.error else overall(verdict.passed for verdict in self.judged.values())
+
+    @property
+    def status(self) -> str:
+        if self.skipped or self.error:
+            return "skipped" if self.skipped else "error"
+        return {True: "passed", False: "failed", None: "reported"}[self.passed]
+
+    @property
+    def reason(self) -> str | None:
+        if self.error:
+            return self.error.message
+        if self.passed is None:
+            return self.skipped or ("no limit applies" if self.judged else "it is the baseline")
+        problems = [f"{name}: {problem}" for name, verdict in self.judged.items() for problem in verdict.problems]
+        return "; ".join(self.defects + problems) or None
+
+
+def is_skippable(error: TensoracleError) -> bool:
+    """The precision does not exist here, which is no failure unless it was asked for."""
+    return isinstance(error, PrecisionUnavailableError | UnsupportedError) and not isinstance(error, OracleLacksError)
+
+
+class Judge:
+    def __init__(
+        self, baseline: Baseline, device: Device, references: Outputs | None, limits: Limits, rounding: str
+    ) -> None:
+        self._baseline, self._references, self._limits, self._rounding = baseline, references, limits, rounding
+        self._on_gpu = device.kind == "gpu"
+
+    def row(self, model: Model, precision: AnyPrecision, *, required: bool) -> Row:
+        """`model` is the baseline's, perhaps under other rules."""
+        row = Row(precision)
+        try:
+            self._fill(row, model)
+        except TensoracleError as error:
+            if is_skippable(error) and not required:
+                row.skipped = " ".join(filter(None, (f"{error.message}.", error.hint)))
+            else:
+                row.error = error
+        return row
+
+    def faulty_fp32(self) -> Row | None:
+        """fp32's row where its engine is wrong: every other engine was measured against it."""
+        row = self.row(self._baseline.model, FP32, required=False) if vars(self).get("_fp32_engine") else None
+        return row if row and row.defects else None
+
+    @cached_property
+    def _fp32_engine(self) -> Outputs | None:
+        if not self._on_gpu or self._baseline.is_as_written:
+            return None
+        try:
+            return self._run_engine(self._baseline.model, self._baseline.plain)
+        except UnsupportedError:
+            return None
+
+    def _fill(self, row: Row, model: Model) -> None:
+        target = model.target
+        if self._on_gpu or target.asked_sm:
+            target.require([row.precision])
+        variant = self._baseline.at(row.precision, model)
+        if self._on_gpu or target.asked_sm:
+            target.require(variant.needs)
+        row.precision, row.notes, row.shares = variant.precision, list(variant.warnings), model.shares(variant)
+        roundings = None
+        try:
+            roundings = self._predict(row, variant)
+        except OracleLacksError as error:
+            if not self._on_gpu:
+                raise
+            row.notes.append(f"nothing is predicted, and the engine is not held to the oracle: {error.message}")
+        if self._on_gpu:
+            self._measure(row, model, variant, roundings)
+
+    def _predict(self, row: Row, variant: Variant) -> list[Outputs]:
+        """Returns the outputs under each rounding that the engine is to be held against."""
+        baseline, exact = self._baseline, self._baseline.exact
+        if row.precision == FP32:
+            if self._references:
+                row.predicted = tally(exact, self._references, self._limits, str(FP32))
+            else:
+                row.defects += [f"{name}: it has non-finite values" for name in _nonfinite(exact)]
+            return []
+        oracle = Oracle(variant.graph, self._rounding)
+        outputs = baseline.evaluate(oracle)
+        row.predicted = tally(outputs, self._references or exact, self._limits, str(row.precision))
+        if overflow := oracle.first_overflow():
+            matters = baseline.overflow_matters(variant.graph, self._rounding, outputs)
+            (row.defects if matters else row.notes).append(overflow)
+        others = [name for name in ROUNDINGS if name != self._rounding]
+        rounding_matters = self._on_gpu and variant.graph.narrow_arithmetic
+        return [outputs, *(baseline.evaluate(Oracle(variant.graph, name)) for name in others if rounding_matters)]
+
+    def _measure(self, row: Row, model: Model, variant: Variant, roundings: list[Outputs] | None) -> None:
+        is_fp32 = row.precision == FP32
+        fp32 = self._fp32_engine  # First, since its build leaves the network as it is for the next.
+        outputs = (fp32 if is_fp32 else None) or self._run_engine(model, variant)
+        if is_fp32 and roundings is None and not self._references:
+            return
+        against = self._references or (None if is_fp32 else fp32) or self._baseline.exact
+        row.measured = tally(outputs, against, self._limits, str(row.precision))
+        if roundings is not None:
+            exact = self._baseline.exact
+            predicted, depth = [tally(each, exact) for each in roundings], longest_depth(self._baseline.graph)
+            row.engine = soundness.assess(tally(outputs, exact), predicted, variant.graph.narrow_arithmetic, depth)
+            row.defects += [found.problem for found in row.engine.values() if found.problem]
+
+    def _run_engine(self, model: Model, variant: Variant) -> Outputs:
+        built = obtain(request_for_variant(model, variant), self._baseline.listener, load=True)
+        with Engine(built, model.target) as engine:
+            return [engine.run(batch) for batch in self._baseline.batches()]
+
+
+def _nonfinite(outputs: Outputs) -> list[str]:
+    return list(
+        dict.fromkeys(name for batch in outputs for name, array in batch.items() if not np.isfinite(array).all())
+    )

@@ -1,0 +1,164 @@
+"""A source that is opened once, and the variant of it at each precision. The engine and the oracle both start here."""
+
+import copy
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from tensoracle_cli.dtypes import DTYPE
+from tensoracle_cli.engine.target import Target
+from tensoracle_cli.errors import InputError, PrecisionUnavailableError, TensoracleError, UnsupportedError, listing
+from tensoracle_cli.ir.graph import Graph
+from tensoracle_cli.ir.operators import Op
+from tensoracle_cli.ir.precision import FP32, AnyPrecision, Precision
+from tensoracle_cli.ir.products import products_of
+from tensoracle_cli.model.cached_plans import digests
+from tensoracle_cli.model.definition import Definition, TypedBy
+from tensoracle_cli.model.reader import Reader
+from tensoracle_cli.model.samples import Data, generated
+from tensoracle_cli.model.source import Source
+from tensoracle_cli.passes import arithmetic, audit
+from tensoracle_cli.passes.formats import parse_precision, precision_names
+from tensoracle_cli.passes.pipeline import lower
+from tensoracle_cli.passes.placement import Placement, place
+from tensoracle_cli.passes.policy import Policy, Rule, held, load_policy
+from tensoracle_cli.passes.provenance import mismatch
+from tensoracle_cli.passes.scales import Scales
+
+
+@dataclass(frozen=True, eq=False)
+class Variant:
+    """A model at one precision."""
+
+    definition: Definition
+    precision: AnyPrecision  # For a network with types of its own, the narrowest that it holds.
+    warnings: list[str] = field(default_factory=list)
+    placement: Placement | None = None  # Where the passes place the types.
+
+    @cached_property
+    def graph(self) -> Graph:
+        return lower(self.placement) if self.placement else self.definition.graph
+
+    @property
+    def needs(self) -> list[AnyPrecision]:
+        """What a GPU must have to run it."""
+        return [self.precision, *map(parse_precision, self.graph.narrow_types)]
+
+
+class Model:
+    def __init__(self, source: Source, target: Target, data: Data) -> None:
+        self.source, self.target, self.data = source, target, data
+        # What the files held before they were read: a plan must never be stored under the digests of later ones.
+        self.files = source.files()
+        self.file_digests = digests(self.files)
+        self._reader = Reader(source, target, data)
+        self._policy = load_policy(source.policy) if source.policy else Policy()
+        self._counts: dict[Definition, arithmetic.Counts] = {}
+
+    @property
+    def rules(self) -> tuple[Rule, ...]:
+        return (*self._policy.rules, *self.source.keep)
+
+    def holding(self, rules: tuple[Rule, ...]) -> "Model":
+        """The same model under further rules. Nothing is read again."""
+        other = copy.copy(self)
+        other.source, other._policy = replace(self.source, policy=None, keep=(*self.rules, *rules)), Policy()
+        return other
+
+    def offered(self) -> tuple[AnyPrecision, ...]:
+        return self._reader.offered()
+
+    def at(self, precision: AnyPrecision | None, *, need_shapes: bool = True) -> Variant:
+        """With no precision it is the network as it comes."""
+        definition = self._reader.definition(precision or FP32)
+        if need_shapes:
+            definition.shapes.require_all(definition.graph)
+        if definition.typed_by is not TypedBy.PASSES:
+            if self.source.keep or self.source.policy:
+                raise InputError(f"{definition.name} places its own types, so --keep and --policy do not apply")
+            label = (_by_recipe if definition.typed_by is TypedBy.RECIPE else _by_author)(definition, precision or FP32)
+            return Variant(definition, label, audit.audit_constants(definition.graph))
+        if precision is None or precision == FP32:
+            return Variant(definition, FP32)
+        if not isinstance(precision, Precision):
+            raise InputError(f"unknown precision {precision.name!r}", hint=f"The precisions are: {precision_names()}.")
+        warnings, scales = self._policy_warnings(definition, precision), Scales(self._reader.weights)
+        placement = place(definition.graph, precision, self.rules, scales)
+        warnings += [*placement.warnings, *scales.warnings(lambda: definition.made_for)]
+        return Variant(definition, precision, warnings, placement)
+
+    def require_rules_match(self, definition: Definition) -> None:
+        """A rule that names no layer is the fault of no one precision."""
+        held([node.name for node in definition.graph.nodes if not definition.graph.is_constant(node)], self.rules)
+
+    def shares(self, variant: Variant) -> arithmetic.Shares:
+        if variant.placement is None:
+            return arithmetic.Shares()
+        return arithmetic.shares(variant.placement, self.multiplications(variant.definition))
+
+    def multiplications(self, definition: Definition) -> arithmetic.Counts:
+        if definition not in self._counts:
+            self._counts[definition] = self._count(definition)
+        return self._counts[definition]
+
+    def _count(self, definition: Definition) -> arithmetic.Counts:
+        """On the data, or else at the shapes that the builder tunes for."""
+        graph, profile = definition.graph, definition.shapes.profile
+        if any(graph.scopes[node] for node in products_of(graph)) and not definition.shapes.unknown:
+            try:
+                batches = self.data.arrays(graph.io, profile) if self.data else [generated(graph.io, profile)]
+                return arithmetic.counted_by_running(graph, batches)
+            except TensoracleError:
+                pass  # A body that the oracle cannot run counts once.
+        inputs = {
+            name: (self.data.span(name, graph.inputs) if self.data else shape).opt for name, shape in profile.items()
+        }
+        return arithmetic.counted_from_shapes(graph, definition.shapes_at(inputs))
+
+    def _policy_warnings(self, definition: Definition, precision: Precision) -> list[str]:
+        policy = self._policy
+        if policy.path is None:
+            return []
+        found = [mismatch(policy.path, policy.made_for, definition.made_for, (r.pattern for r in policy.rules), "tune")]
+        if policy.precision not in (None, precision):
+            found.append(f"{policy.path.name} was tuned for {policy.precision}, and is being used for {precision}")
+        return list(filter(None, found))
+
+
+def _holds(graph: Graph) -> str:
+    return f"It holds {listing(graph.narrow_types)}." if graph.narrow_types else "It is all fp32."
+
+
+def _by_recipe(definition: Definition, precision: AnyPrecision) -> AnyPrecision:
+    """A name that is a tensor type's must show in the network. Any other means what the recipe takes it to."""
+    graph, ignores = definition.graph, f"{definition.name} ignores the precision"
+    if precision == FP32 and graph.has_narrow_layers:
+        _require_known_codes(graph)
+        raise InputError(f"at fp32 the network computes in {listing(graph.narrow_types)}: {ignores}")
+    if precision != FP32 and str(precision) in DTYPE.keys() - graph.narrow_types:
+        raise PrecisionUnavailableError(f"the network holds no {precision}: {ignores}", hint=_holds(graph))
+    return precision
+
+
+def _by_author(definition: Definition, precision: AnyPrecision) -> AnyPrecision:
+    graph = definition.graph
+    _require_known_codes(graph)
+    if precision == FP32:
+        return parse_precision(graph.narrow_types[-1])
+    is_quantized = isinstance(precision, Precision) and precision.format is not None
+    parts = str(precision).split("-") if is_quantized else [str(precision)]
+    if not set(parts) <= set(graph.narrow_types):
+        raise PrecisionUnavailableError(
+            f"{definition.name} has types of its own, so it cannot be {precision}", hint=_holds(graph)
+        )
+    return precision
+
+
+def _require_known_codes(graph: Graph) -> None:
+    """Otherwise the network would have narrow layers, and no precision to go by."""
+    for node in graph.nodes if not graph.narrow_types else ():
+        if node.op is Op.DEQUANTIZE:
+            raise UnsupportedError(
+                f"layer {node.name!r} dequantizes {graph.tensors[node.reads[0]].dtype}, which TensorRT does on no GPU",
+                hint="Cast the values to float32 and multiply them by the scale.",
+                origin=node.origin,
+            )

@@ -1,0 +1,126 @@
+"""Input data: which array of which file is for which input."""
+
+import os
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from tensoracle_cli.arrays import Array
+from tensoracle_cli.declaration import EngineIO, InputShape, format_shape
+from tensoracle_cli.dtypes import is_float
+from tensoracle_cli.errors import InputError, listing
+from tensoracle_cli.tensors.convert import conform, require_names
+from tensoracle_cli.tensors.headers import TensorFile, open_tensors
+from tensoracle_cli.tensors.stored import StoredTensor
+
+_SUFFIXES = (".npy", ".npz", ".safetensors")
+
+Batch = list[tuple[str | None, TensorFile]]  # Each file, and the input that the user named for it.
+
+
+@dataclass(frozen=True)
+class Data:
+    """Any number of batches. Only their headers are held."""
+
+    batches: Sequence[Batch] = ()
+    from_samples: bool = False
+
+    def __bool__(self) -> bool:
+        return bool(self.batches)
+
+    def files(self) -> tuple[Path, ...]:
+        return tuple(file.path for batch in self.batches for _, file in batch)
+
+    def span(self, name: str, inputs: Collection[str]) -> InputShape:
+        """The narrowest profile that takes this input in every batch."""
+        shapes = [_bound(batch, inputs)[name].shape for batch in self.batches]
+        if len(set(map(len, shapes))) > 1:
+            raise InputError(f"the batches give {name!r} different ranks: {listing(map(format_shape, set(shapes)))}")
+        largest = tuple(map(max, zip(*shapes, strict=True)))
+        return InputShape(tuple(map(min, zip(*shapes, strict=True))), largest, largest)
+
+    def first_values(self, name: str, inputs: Collection[str]) -> list[int]:
+        return _bound(self.batches[0], inputs)[name].load().reshape(-1).tolist()
+
+    def arrays(self, io: EngineIO, profile: Mapping[str, InputShape]) -> Iterator[dict[str, Array]]:
+        """One batch at a time, checked and in the network's types."""
+        for batch in self.batches or [[]]:
+            try:
+                given = {name: tensor.load() for name, tensor in _bound(batch, io.inputs).items()}
+                arrays = conform(given, io.inputs, profile)
+            except InputError as error:
+                if self.from_samples:
+                    error.message = f"{batch[0][1].path}: {error.message}"
+                raise
+            yield arrays
+
+
+def open_data(inputs: Sequence[str], samples: Path | None = None) -> Data:
+    if samples is None:
+        return Data([[_named_file(text) for text in inputs]] if inputs else [])
+    if inputs:
+        raise InputError("give --input or --samples, not both")
+    return Data([[(None, open_tensors(path))] for path in sample_files(samples)], from_samples=True)
+
+
+def sample_files(folder: Path) -> list[Path]:
+    if not folder.is_dir():
+        raise InputError(f"{folder} is not a folder" if folder.exists() else f"{folder} does not exist")
+    paths = sorted(
+        path for path in folder.iterdir() if path.suffix.lower() in _SUFFIXES and not path.name.startswith(".")
+    )
+    if not paths:
+        raise InputError(f"{folder} holds no batch", hint=f"Each batch is one file: {listing(_SUFFIXES)}.")
+    return paths
+
+
+def generated(io: EngineIO, profile: Mapping[str, InputShape]) -> dict[str, Array]:
+    """Seeded stand-in data. Integers are ones, which suit ids and masks alike."""
+    random = np.random.default_rng(0)
+    given = {
+        name: random.uniform(-1, 1, profile[name].opt) if is_float(spec.dtype) else np.ones(profile[name].opt, np.int8)
+        for name, spec in io.inputs.items()
+    }
+    return conform(given, io.inputs, profile)
+
+
+GENERATED = "no --input was given, so the data is generated: floats uniform in [-1, 1], integers 1"
+
+
+def _named_file(text: str) -> tuple[str | None, TensorFile]:
+    """FILE or NAME=FILE, where either may have a = in it."""
+    splits = [(text[:at], text[at + 1 :]) for at, letter in enumerate(text) if letter == "="]
+    if os.path.exists(text) or not splits:
+        return None, open_tensors(Path(text))
+    name, file = next((split for split in splits if os.path.exists(os.path.expanduser(split[1]))), splits[0])
+    return name, open_tensors(Path(os.path.expanduser(file)))
+
+
+def _bound(batch: Batch, inputs: Collection[str]) -> dict[str, StoredTensor]:
+    """By name, and never by position."""
+    bound: dict[str, StoredTensor] = {}
+    for asked, file in batch:
+        for name, tensor in _offered(asked, file, inputs).items():
+            if name in bound:
+                raise InputError(f"both {bound[name].path} and {file.path} give the input {name!r}")
+            bound[name] = tensor
+    require_names(bound, inputs)
+    return bound
+
+
+def _offered(asked: str | None, file: TensorFile, inputs: Collection[str]) -> Mapping[str, StoredTensor]:
+    only = next(iter(file.tensors.values())) if len(file.tensors) == 1 else None
+    if asked is not None:
+        if (tensor := file.tensors.get(asked, only)) is None:
+            raise InputError(f"{file.path} holds no array {asked!r}", hint=f"It holds: {listing(file.tensors)}.")
+        return {asked: tensor}
+    if only is None or (file.format != "npy" and "arr_0" not in file.tensors) or file.tensors.keys() <= set(inputs):
+        return file.tensors
+    if len(inputs) != 1:
+        raise InputError(
+            f"{file.path} does not say which input it is",
+            hint=f"Write NAME=FILE. The inputs are: {listing(inputs, 64)}.",
+        )
+    return {next(iter(inputs)): only}

@@ -1,0 +1,66 @@
+"""Each input's profile: from --shape, else from the declaration, else from the data."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from tensoracle_cli.declaration import InputShape, format_shape
+from tensoracle_cli.errors import InputError, listing
+from tensoracle_cli.ir.graph import Graph
+from tensoracle_cli.model.samples import Data
+from tensoracle_cli.network.readback import Readback
+
+
+@dataclass
+class Shapes:
+    profile: dict[str, InputShape] = field(default_factory=dict)
+    from_data: dict[str, str] = field(default_factory=dict)
+    unknown: list[str] = field(default_factory=list)
+
+    def require_all(self, graph: Graph) -> None:
+        for name in self.unknown:
+            shape = graph.tensors[graph.inputs[name]].shape
+            example = format_shape(max(size, 1) for size in shape)
+            raise InputError(
+                f"input {name!r} has the dynamic shape {format_shape(shape)}, and nothing says what it may be",
+                hint=f"Pass --shape {name}={example} or --shape {name}=MIN:OPT:MAX, or give the recipe a declaration.",
+            )
+
+
+def resolve_shapes(
+    graph: Graph, flags: Mapping[str, InputShape], declared: Mapping[str, InputShape], data: Data
+) -> Shapes:
+    inputs, shapes = graph.io.inputs, Shapes()
+    for giver, given in (("--shape", flags), ("the declaration", declared)):
+        for name in given.keys() - inputs.keys():
+            raise InputError(
+                f"{giver} names {name!r}, which is not an input", hint=f"The inputs are: {listing(inputs)}."
+            )
+    for name, spec in inputs.items():
+        chosen, giver = (flags[name], "--shape") if name in flags else (declared.get(name), "the declaration")
+        if chosen is None and -1 not in spec.shape:
+            chosen = InputShape.fixed(spec.shape)
+        elif chosen is None and data:
+            chosen, giver = data.span(name, inputs), "the data"
+            shapes.from_data[name] = str(chosen)
+        if chosen is None:
+            shapes.unknown.append(name)
+            continue
+        fits = len(chosen.min) == len(spec.shape) and all(
+            size < 0 or size == low == high for size, low, high in zip(spec.shape, chosen.min, chosen.max, strict=True)
+        )
+        if not fits:
+            raise InputError(
+                f"{giver} gives {name!r} the shape {chosen}, but the network takes {format_shape(spec.shape)}"
+            )
+        shapes.profile[name] = chosen
+    return shapes
+
+
+def shape_input_values(readback: Readback, data: Data) -> dict[str, list[int]]:
+    """An input that decides a shape is built for the one value that the data gives it."""
+    inputs, names = readback.graph.inputs, readback.shape_inputs()
+    if names and not data:
+        raise InputError(
+            f"the values of input {names[0]!r} decide a shape", hint="Use `run`, which builds for its data."
+        )
+    return {name: data.first_values(name, inputs) for name in names}

@@ -1,0 +1,59 @@
+"""Making a real network equal a Graph that the passes made from it.
+
+Only the difference is applied, so layers that a Graph cannot describe survive. TensorRT has no way to remove a layer,
+and checks the dead ones too. So none is ever given another type: it is added again, and the old one is left valid.
+"""
+
+from tensoracle_cli.errors import BuildError
+from tensoracle_cli.ir.difference import difference
+from tensoracle_cli.ir.graph import Graph, Node
+from tensoracle_cli.ir.operators import Op
+from tensoracle_cli.network.adding import add_layer, set_input
+from tensoracle_cli.network.readback import Readback
+
+
+def write_back(readback: Readback, plain: Graph, meant: Graph) -> Readback:
+    """`readback` holds `plain`, or a network that equals it. Returns the changed network, read again."""
+    network, handles = readback.network, dict(enumerate(readback.handles))
+    network.log.errors.clear()
+    network.note_origins(None)
+    for name, tensor in plain.outputs.items():
+        handles[tensor].name = name  # An automatic name would follow its layer's, which may change.
+    originals = {node.index: node for node in plain.nodes}
+    staying = {node for node in meant.nodes if _can_stay(plain, originals[node.index], meant, node)}
+    _free_names(readback, {node.name for node in meant.nodes if node not in staying}, {n.index for n in staying})
+    for node in meant.nodes:
+        if node not in staying:
+            inputs = [None if tensor is None else handles[tensor] for tensor in node.inputs]
+            layer = add_layer(network, node, inputs, meant.tensors[node.outputs[0]].dtype)
+            layer.metadata = readback.layers[node.index].metadata
+            network.note_origins(node.origin)
+            handles |= {tensor: layer.get_output(k) for k, tensor in enumerate(node.outputs)}
+    for node in meant.nodes:  # Afterwards, since a recurrence reads a later layer.
+        for position, (old, new) in enumerate(zip(originals[node.index].inputs, node.inputs, strict=False)):
+            if node in staying and old is not None and new is not None and handles[new] is not readback.handles[old]:
+                set_input(readback.layers[node.index], node, position, handles[new])
+    for name, tensor in meant.outputs.items():
+        if handles[tensor] is not (old_output := readback.handles[plain.outputs[name]]):
+            network.replace_output(old_output, handles[tensor])
+    network.require_quiet_log()
+    found = Readback(network)
+    if problem := difference(meant, found.graph):
+        raise BuildError(f"the network is not the one that was meant: {problem}", hint="This is a fault in tensoracle.")
+    return found
+
+
+def _can_stay(plain: Graph, original: Node, meant: Graph, node: Node) -> bool:
+    """It is the user's own layer, with at most other inputs of the same types."""
+    if node.attrs is not original.attrs or (node.op, node.outputs) != (original.op, original.outputs):
+        return False
+    pairs = zip((*original.outputs, *original.reads), (*node.outputs, *node.reads), strict=True)
+    return node.op is Op.SHAPE or all(plain.tensors[old].dtype == meant.tensors[new].dtype for old, new in pairs)
+
+
+def _free_names(readback: Readback, needed: set[str], staying: set[int]) -> None:
+    for index, layer in enumerate(readback.layers):
+        named = getattr(layer, "attention", layer)
+        is_attention_input = named is not layer and not layer.num_outputs
+        if index not in staying and not is_attention_input and named.name in needed:
+            named.name = f"{named.name}:replaced{index}"

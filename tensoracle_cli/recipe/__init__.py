@@ -1,1 +1,0 @@
-"""Running a recipe, and noticing what it reads."""
