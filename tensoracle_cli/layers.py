@@ -12,15 +12,18 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tensoracle_cli.arrays import Array, carrier
-from tensoracle_cli.declaration import TensorSpec
+from tensoracle_cli.declaration import TensorSpec, format_shape
 from tensoracle_cli.dtypes import DTYPE_OF_TENSORRT
-from tensoracle_cli.errors import InputError
+from tensoracle_cli.errors import InputError, listing
 from tensoracle_cli.network.facade import facade, trt_dtype
 
 __all__ = [
-    *("Model", "Tensor", "batch_norm", "concat", "conv", "embedding", "gelu", "layer_norm", "linear", "max_pool"),
-    *("maximum", "positions", "relu", "rms_norm", "sigmoid", "silu", "softmax", "sqrt", "take", "tanh", "where"),
+    *("Model", "Tensor", "attention", "batch_norm", "concat", "conv", "embedding", "gelu", "layer_norm", "linear"),
+    *("max_pool", "maximum", "positions", "relu", "rms_norm", "sigmoid", "silu", "softmax", "sqrt", "take", "tanh"),
+    "where",
 ]
+
+_HIDDEN = -3e4  # Its softmax weight is exactly 0, and fp16 can hold it.
 
 Operand: TypeAlias = "Tensor | float | Array"
 
@@ -277,6 +280,47 @@ def softmax(x: Tensor, axis: int = -1) -> Tensor:
     layer = x.model.network.add_softmax(x.raw)
     layer.axes = 1 << axis % x.ndim
     return x.model._add("softmax", layer)
+
+
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *,
+    mask: Tensor | None = None,
+    causal: bool = False,
+    scale: float | None = None,
+) -> Tensor:
+    """softmax(scale * Q K^T) V, on (batch, heads, tokens, width). Keys and values may have fewer heads.
+
+    A bool mask is true where a query sees a key, and a float one is added to the scores. With `causal`, query i sees
+    the keys up to i. The scale is 1 / sqrt(width) unless it is given.
+    """
+    shapes = [part.shape for part in (query, key, value)]
+    if any(len(shape) != 4 or min(shape[1], shape[3]) < 1 for shape in shapes) or shapes[0][1] % shapes[1][1]:
+        raise InputError(
+            f"attention cannot take a query, key and value of the shapes {listing(map(format_shape, shapes))}",
+            hint="Each is (batch, heads, tokens, width), with static heads and width, and whole groups of heads.",
+        )
+    heads, groups = shapes[0][1], shapes[1][1]
+
+    def grouped(x: Tensor) -> Tensor:
+        """(batch, groups, heads in a group, ...), so that a key broadcasts over its group."""
+        count = min(groups, x.shape[1])
+        split = (0, 0, 0, count, x.shape[1] // count)
+        return x if heads == groups else x.transpose(0, 2, 3, 1).reshape(*split).transpose(0, 3, 4, 1, 2)
+
+    future = positions(key, 2) > positions(query, 2).reshape(-1, 1) if causal else None
+    scores = grouped(query) @ grouped(key.transpose(0, 1, 3, 2)) * (shapes[0][3] ** -0.5 if scale is None else scale)
+    mask = None if mask is None else grouped(mask._ranked(4))
+    if mask is not None and mask.raw.dtype.name != "BOOL":
+        scores, mask = scores + mask, None
+    if mask is not None:
+        scores = where(mask if future is None else _binary("and", "AND", mask, _unary("NOT", future)), scores, _HIDDEN)
+    elif future is not None:
+        scores = where(future, _HIDDEN, scores)
+    mixed = softmax(scores) @ grouped(value)
+    return mixed if heads == groups else mixed.reshape(0, heads, -1, shapes[2][3])
 
 
 def relu(x: Tensor) -> Tensor:

@@ -44,6 +44,9 @@ STEPS = [
     "layers.batch_norm(layers.conv(a.reshape(0, 16, 2, 1), 'conv'), 'bn').reshape(0, 32)",
     "late(a)",
     "looped(a, b, 3)",
+    "layers.linear(a, 'fc') * layers.sigmoid(a @ shared)",
+    "layers.attention(a.reshape(1, -1, 2, 16).transpose(0, 2, 1, 3), *[b.reshape(1, 1, -1, 16)] * 2, causal=True)"
+    ".reshape(-1, 32)",
     "a + b",
     "a * layers.tanh(b)",
     "layers.tanh(a * a)",

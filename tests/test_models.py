@@ -14,6 +14,12 @@ MODELS = {
     "resnet18": ("resnet.py", "timm/resnet18.a1_in1k"),
     "smollm2": ("llama.py", "HuggingFaceTB/SmolLM2-135M-Instruct"),
 }
+# The last output's relative L2 error in release 0.1. The passes for speed must not make it worse.
+RELEASED_ERRORS = {
+    "minilm": {"fp16": 0.00103, "bf16": 0.00805},
+    "resnet18": {"fp16": 0.000360, "bf16": 0.00326},
+    "smollm2": {"fp16": 0.00114, "bf16": 0.00690},
+}
 
 
 def source_of(name):
@@ -37,6 +43,8 @@ def test_every_precision_gives_finite_outputs_from_narrow_arithmetic(cli, name):
     ]
     for precision in PASS_DEFAULT[1:]:
         assert rows[precision]["status"] == "passed" and rows[precision]["narrow_share"] >= 0.9
+    for precision, released in RELEASED_ERRORS[name].items():
+        assert list(rows[precision]["predicted"].values())[-1]["relative_l2_error"] < 1.05 * released
 
 
 @pytest.mark.models

@@ -58,8 +58,8 @@ def test_a_constant_that_does_not_fit_is_named_and_stays_wide(cli):
 def test_casts_stand_only_at_the_borders_of_a_region(cli):
     cli("example", "resnet", ".")
     key = cli("build", "recipe.py", "weights.safetensors", "-p", "fp16", "--json").json["key"]
-    # In, around the mean, and out.
-    assert ", 4 cast" in cli("inspect", key).out
+    # In, around the mean, and out; and three for the last matmul to sum in fp32.
+    assert ", 7 cast" in cli("inspect", key).out
 
 
 def test_shape_arithmetic_in_floats_is_left_alone(cli):

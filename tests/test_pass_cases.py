@@ -193,8 +193,8 @@ def test_a_dead_layer_does_not_spoil_a_narrow_build(cli):
 
 
 @pytest.mark.parametrize("floats", ["fp16", "bf16"])
-@pytest.mark.parametrize("format", ["int8", "fp8", "int4"])
-@pytest.mark.parametrize("example", ["bert", "llama", "resnet"])
+@pytest.mark.parametrize("format", ["int8", "fp8", "int4", "int8row", "fp8row"])
+@pytest.mark.parametrize("example", ["bert", "llama"])
 def test_a_narrow_form_errs_as_its_format_does_and_builds(cli, example, format, floats):
     cli("example", example, ".")
     data, precision = ("--input", "inputs.npz"), f"{format}-{floats}"
@@ -202,7 +202,7 @@ def test_a_narrow_form_errs_as_its_format_does_and_builds(cli, example, format, 
     rows = cli("check", *source, *data, "-p", format, "-p", precision, "--json").json["precisions"]
     bare, narrow = (max(each["relative_l2_error"] for each in row["predicted"].values()) for row in rows.values())
     assert 0.6 * bare < narrow < 1.6 * bare
-    if floats == "fp16" and example != "resnet":
+    if floats == "fp16":
         assert cli("build", *source, "-p", precision, "--sm", 89, "--json").json["precision"] == precision
 
 

@@ -25,7 +25,6 @@ from tensoracle_cli.network.readback import Readback
 from tensoracle_cli.oracle.evaluate import Oracle
 from tensoracle_cli.passes import arithmetic, pipeline
 from tensoracle_cli.passes.formats import PRECISIONS
-from tensoracle_cli.passes.placement import place
 from tensoracle_cli.passes.policy import parse_keep
 from tensoracle_cli.passes.scales import Scales
 from tensoracle_cli.tensors.weights import Weights
@@ -52,22 +51,18 @@ def multiplications(graph, batch):
     return counts
 
 
-def really(graph, name):
+def really(graph, name, with_weights):
     """What the layer of this name computes in, by the types around it. None where another has absorbed it."""
-    parts = [node for node in graph.nodes if node.name == name or node.name.startswith(f"{name}:product")]
-    if not parts:
+    node = next((node for node in graph.nodes if node.name == name), None)
+    if node is None:
         return None
-    floats = short_name(graph.tensors[parts[-1].outputs[0]].dtype)
-    product = next((node for node in parts if node.op in PRODUCTS), None)
-    if product is None:
-        return "lut" if any(node.name.startswith(f"{name}:lut") for node in graph.nodes) else floats
-    source = product
-    while source and (source is product or source.op in (Op.SHUFFLE, Op.CAST)):
-        source = graph.producer.get(source.reads[min(1, len(source.reads) - 1) if source is product else 0])
-    if source is None or source.op is not Op.DEQUANTIZE:
-        return floats
-    codes = short_name(graph.tensors[source.reads[0]].dtype)
-    return codes if floats == "fp32" else f"{codes}-{floats}"
+    floats = short_name(graph.tensors[node.outputs[0]].dtype)
+    while node and node.op not in PRODUCTS and name in with_weights:  # Past the scalings and slices of its result.
+        if ":lut" in node.name:
+            return "lut"
+        node = graph.producer.get(node.reads[0])
+    codes = node and node.op in PRODUCTS and len(node.reads) > 1 and graph.codes_behind(node.reads[1])
+    return floats if not codes else short_name(codes) + ("" if floats == "fp32" else f"-{floats}")
 
 
 def hold_the_promises(cli, program, precisions):
@@ -78,21 +73,22 @@ def hold_the_promises(cli, program, precisions):
     model, batch = Model(source, source.target(), open_data(data[1:])), dict(np.load(data[1]))
     plain = model.at(None).graph
     exact, counts = Oracle(plain).run(batch), multiplications(plain, batch)
+    weighted = {node.name for node in counts}
     for precision in precisions:
         variant = model.at(precision)
         real = Readback(variant.definition.network_for(variant.graph).network).graph
         assert difference(variant.graph, real) is None and real.io == plain.io
-        meant, found = (Oracle(graph).run(batch) for graph in (variant.graph, real))
+        meant, found = (Oracle(graph, "strict").run(batch) for graph in (variant.graph, real))
         np.testing.assert_equal(found, meant)
         assert 0 < relative_l2(found["y"], exact["y"]) < np.inf
 
         view, expected = inspect(source, precision, Listener()), as_seen(str(precision))
         for layer in view.layers:
-            assert really(real, layer.name) in (as_seen(layer.precision), None), (precision, layer)
+            assert really(real, layer.name, weighted) in (as_seen(layer.precision), None), (precision, layer)
         covered = [
             n for n in counts if n.op is not Op.CONVOLUTION or not precision.format or precision.format.convolutions
         ]
-        taken = sum(counts[node] for node in covered if really(real, node.name) == expected)
+        taken = sum(counts[node] for node in covered if really(real, node.name, weighted) == expected)
         assert view.shares.narrow == pytest.approx(taken / sum(map(counts.get, covered))), precision
 
         kept = model.holding((parse_keep("*"),)).at(precision).graph
@@ -116,9 +112,10 @@ def test_a_graph_with_every_step_is_too(cli):
 
 def leaves_a_product_out(monkeypatch):
     def quantize(graph, placement):
-        return quantize_all(graph, dataclasses.replace(placement, quantized=placement.quantized[:-1]))
+        one_less = {node.outputs[0]: FP16 for node in list(placement.scales)[:1]}
+        return quantize_all(graph, dataclasses.replace(placement, precisions=placement.precisions | one_less))
 
-    quantize_all = pipeline.quantize_products
+    quantize_all = pipeline.lower_products
     monkeypatch.setattr(pipeline, "PASSES", [quantize if each is quantize_all else each for each in pipeline.PASSES])
 
 
@@ -176,7 +173,7 @@ def test_every_layer_of_the_onnx_node_tests_is_written_back_as_it_was_meant():
         if not readback or readback.graph.has_narrow_layers:
             continue
         try:
-            meant = pipeline.lower(place(readback.graph, FP16, (), Scales(Weights([]))))
+            meant = pipeline.lower(pipeline.decide(readback.graph, FP16, (), Scales(Weights([]))))
         except (PrecisionUnavailableError, OracleLacksError):
             continue
         found = writeback.write_back(readback, readback.graph, meant).graph

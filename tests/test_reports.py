@@ -149,7 +149,7 @@ def test_quick_commands_import_only_what_they_need(cli, linear, arguments, unwan
         ("ca", ["calibrate", "cache"]),
         ("cache pr", ["prune"]),
         ("build --prec", ["--precision"]),
-        ("build r.py -p fp", ["fp32", "fp16", "fp8", "fp8-fp16", "fp8-bf16"]),
+        ("build r.py -p int4", ["int4", "int4-fp16", "int4-bf16"]),
     ],
 )
 def test_the_shell_completes_commands_options_and_precisions(line, expected):

@@ -9,7 +9,13 @@ from tensoracle_cli.cache.manifest import Json, Manifest
 from tensoracle_cli.errors import InputError
 
 _MOST_ENTRIES = 200
-_LABELS = {"set": "--set", "keep": "--keep", "shapes": "the shapes", "tf32_override": "NVIDIA_TF32_OVERRIDE"}
+_LABELS = {
+    "set": "--set",
+    "keep": "--keep",
+    "accumulate": "--accumulate",
+    "shapes": "the shapes",
+    "tf32_override": "NVIDIA_TF32_OVERRIDE",
+}
 
 
 def since_nearest(request: Json, files: Json, name: str, later: Callable[[Manifest], list[str]]) -> list[str]:
@@ -32,7 +38,8 @@ def last_use(folder: Path) -> float:
 
 def _differences(old: Json, new: Json, files: Json) -> list[str]:
     changes = []
-    for part in sorted(old.keys() | new.keys()):
+    # Another release has other parts, and the shaping version says so.
+    for part in sorted(old.keys() | new.keys() if old.get("shaping") == new["shaping"] else old.keys() & new.keys()):
         before, after = old.get(part), new.get(part)
         if before == after:
             continue

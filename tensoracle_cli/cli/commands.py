@@ -212,6 +212,7 @@ def bench(
     inputs: options.Inputs = None,
     warmup: Annotated[int, Option(min=0, metavar="N", help="Inferences before the timing starts.")] = 50,
     iterations: Annotated[int, Option(min=1, metavar="N", help="Inferences to time.")] = 300,
+    layers: Annotated[bool, Option("--layers", help="Also list the slowest kernels, and their layers.")] = False,
     device: Annotated[Literal["auto", "gpu", "cpu"], Option(hidden=True)] = "gpu",
     markdown: options.Markdown = None,
     html: options.Html = None,
@@ -227,7 +228,7 @@ def bench(
         raise UnsupportedError("bench needs a GPU: the oracle's time says nothing of an engine's")
     data = open_data(inputs or ())
     out.plan_reports((source.recipe, *source.weights, *data.files()), markdown=markdown, html=html)
-    benched = bench(source, options.all_parsed(precisions), data, warmup, iterations, out)
+    benched = bench(source, options.all_parsed(precisions), data, warmup, iterations, out, kernels=layers)
     out.show(speed.benched_json(benched), lambda: speed.benched_document(benched), benched.error)
     return benched.error.exit_code if benched.error else 0
 

@@ -94,6 +94,10 @@ def _source(
         list[str] | None, Option(metavar="GLOB[=P]", help="Hold these layers in fp32, or in P. Repeatable.")
     ] = None,
     policy: Annotated[Path | None, Option(metavar="TOML", help="A file of layers to hold, as `tune` writes.")] = None,
+    accumulate: Annotated[
+        Literal["fp32", "fp16"],
+        Option(help="What fp16 matmuls sum in. fp16 is a little faster, and errs twice as much."),
+    ] = "fp32",
     sm: Annotated[
         str | None,
         Option("--sm", metavar="SM", help="The GPU generation to build for, such as 89. [default: this GPU's]"),
@@ -106,6 +110,7 @@ def _source(
     ] = False,
 ) -> "Source":
     from tensoracle_cli.declaration import parse_input_shape
+    from tensoracle_cli.ir.precision import Float
     from tensoracle_cli.model.source import Source
     from tensoracle_cli.passes.policy import parse_keep
 
@@ -123,6 +128,7 @@ def _source(
         library,
         int("".join(digits.groups())) if digits else None,
         allow_untested_sm,
+        Float(accumulate),
     )
 
 

@@ -1,7 +1,9 @@
 """Device and pinned host memory that is kept between calls."""
 
+import ctypes
 import math
 import weakref
+from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,9 @@ from tensoracle_cli.declaration import Shape
 from tensoracle_cli.engine import cuda
 
 MAX_LENT = 3  # Results of one output that may sit in pinned memory at once. Later ones are ordinary arrays.
+# The driver stages a smaller input faster than we can. A larger one is faster from several threads of ours.
+STAGED_FROM_BYTES = 8 << 20
+_STAGING_THREADS = 4
 
 
 class _Lease:
@@ -29,6 +34,7 @@ class Buffer:
         self._capacity = -1
         self._device: cuda.Resource | None = None
         self._pinned: list[tuple[cuda.Resource, weakref.ref[_Lease]]] = []
+        self._staging: tuple[cuda.Resource, ThreadPoolExecutor] | None = None
         self.shape: Shape = ()
         self.size = self.address = 0
 
@@ -42,6 +48,30 @@ class Buffer:
             self._device = cuda.device_memory(self._context, size)
             self._capacity, self.address = size, self._device.address
         return self.address
+
+    def upload(self, array: Array, stream: Any) -> None:
+        """Queues the copy. Wait for the stream before the next one."""
+        cu, source, size = cuda.driver(), array.ctypes.data, array.nbytes
+        if size < STAGED_FROM_BYTES:
+            cuda.check(cu.cuMemcpyHtoDAsync(self.address, source, size, stream))
+            return
+        if self._staging is None:
+            self._staging = cuda.pinned_memory(self._context, self._capacity), ThreadPoolExecutor(_STAGING_THREADS - 1)
+        (pinned, threads), step = self._staging, -(-size // _STAGING_THREADS)
+
+        def send(start: int) -> None:
+            count = min(step, size - start)
+            ctypes.memmove(pinned.address + start, source + start, count)
+            with self._context:
+                cuda.check(cu.cuMemcpyHtoDAsync(self.address + start, pinned.address + start, count, stream))
+
+        others = [threads.submit(send, start) for start in range(step, size, step)]
+        try:
+            send(0)
+        finally:
+            wait(others)  # On every path: they read the caller's array.
+        for other in others:
+            other.result()
 
     def host_array(self) -> Array:
         """An array that nobody else holds, so that a result is never overwritten, and is not copied either."""
@@ -57,4 +87,7 @@ class Buffer:
         """Pinned memory that a result still uses is freed with that result."""
         if self._device:
             self._device.close()
-        self._device, self._capacity, self._pinned = None, -1, []
+        if self._staging:
+            self._staging[0].close()
+            self._staging[1].shutdown()
+        self._device, self._capacity, self._pinned, self._staging = None, -1, [], None

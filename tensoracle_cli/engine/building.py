@@ -50,6 +50,7 @@ def build_plan(
     with cuda.Context(target.gpu) if target.gpu else nullcontext(), _interruptible() as interrupted:
         config = builder.create_builder_config()
         config.clear_flag(trt.BuilderFlag.TF32)
+        config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED  # So that a kernel can name its layers.
         config.builder_optimization_level = declaration.settings.optimization_level
         config.progress_monitor = monitor = _monitor(trt, listener, interrupted)
         _add_profile(builder, config, network, declaration, shape_values)

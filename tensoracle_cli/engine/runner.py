@@ -17,8 +17,9 @@ from tensoracle_cli.tensors.convert import conform
 
 
 class Runner(Execution):
-    def __init__(self, plan: LoadedPlan) -> None:
-        super().__init__(plan, capture_graphs=not plan.on_host)
+    def __init__(self, plan: LoadedPlan, *, capture_graphs: bool = True) -> None:
+        self._captures = capture_graphs and not plan.on_host
+        super().__init__(plan, capture_graphs=self._captures)
         self._stream = cuda.stream(plan.context)
         self._lock = threading.Lock()
         specs = {**plan.io.inputs, **plan.io.outputs}
@@ -42,10 +43,8 @@ class Runner(Execution):
             outputs = {}
             try:
                 for name, array in arrays.items():
-                    # The driver stages these in its own pinned memory, twice as fast as a copy into ours.
                     if name not in plan.on_host:
-                        address = self._buffers[name].address
-                        cuda.check(cu.cuMemcpyHtoDAsync(address, array.ctypes.data, array.nbytes, stream))
+                        self._buffers[name].upload(array, stream)
                 self._launch(self._stream.address)
                 for name in plan.io.outputs:
                     outputs[name] = host = self._buffers[name].host_array()
@@ -68,6 +67,18 @@ class Runner(Execution):
                 times.append(cuda.check(cu.cuEventElapsedTime(start, end)))
         return times
 
+    def report_kernels_to(self, profiler: Any) -> None:
+        """A trt.IProfiler. It hears nothing from inside a CUDA graph."""
+        self._context.profiler = profiler
+
+    def describe_kernels(self) -> str:
+        """TensorRT's own JSON, for the present shapes."""
+        plan = self._open()
+        with plan.context, plan.log.ignored():
+            inspector = plan.engine.create_engine_inspector()
+            inspector.execution_context = self._context
+            return str(inspector.get_engine_information(plan.trt.LayerInformationFormat.JSON))
+
     def device_bytes(self) -> int:
         """Weights, TensorRT's scratch memory for the largest shape, and the I/O buffers."""
         plan = self._open()
@@ -80,7 +91,7 @@ class Runner(Execution):
         plan = self._open()
         self._launches += 1
         # The first launch with new shapes may do work that cannot be captured.
-        if self._launches == 2 and not (self._kernels or plan.on_host or self._allocator):
+        if self._launches == 2 and self._captures and not (self._kernels or self._allocator):
             with plan.log.ignored():
                 self._graph = capture(plan.context, self._stream, lambda: self._context.execute_async_v3(stream))
         if self._graph:

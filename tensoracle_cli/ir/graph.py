@@ -30,6 +30,9 @@ class Node:
     origin: Origin | None = None
     scope: int | None = None  # For a boundary layer, the loop or conditional that it belongs to.
     onnx_node: str | None = None  # The parser may make several layers from one node.
+    # The type that an fp16 matmul sums in, where a pass has settled it. With float32 the matmul is written between
+    # casts, and this marks the last, which an engine fuses as it would the matmul's own result.
+    sums: str | None = None
 
     @property
     def reads(self) -> list[int]:
@@ -91,6 +94,18 @@ class Graph:
             if node.scope is None and not is_random and all(tensor in found for tensor in node.reads):
                 found.update(node.outputs)
         return frozenset(found)
+
+    def sole_reader(self, tensor: int) -> Node | None:
+        """The one layer that needs a tensor, where it is no output."""
+        readers = self.consumers[tensor]
+        return readers[0] if len(readers) == 1 and tensor not in self.outputs.values() else None
+
+    def codes_behind(self, tensor: int) -> str | None:
+        """The quantized type that a tensor was in, where only reshapes and casts have come since."""
+        node = self.producer.get(tensor)
+        while node and (node.op in RESHAPES or node.op is Op.CAST):
+            node = self.producer.get(node.reads[0])
+        return self.tensors[node.reads[0]].dtype if node and node.op is Op.DEQUANTIZE else None
 
     def is_constant(self, node: Node) -> bool:
         return bool(node.outputs) and node.outputs[0] in self.constants

@@ -41,7 +41,8 @@ FUNCTIONS: dict[Op, tuple[str, type[Binary | Unary | Activation | Reduction]]] =
     Op.REDUCE: ("op", Reduction),
 }
 
-PRODUCTS = frozenset({Op.MATRIX_MULTIPLY, Op.CONVOLUTION, Op.DECONVOLUTION, Op.EINSUM, Op.ATTENTION})
+MATMULS = frozenset({Op.MATRIX_MULTIPLY, Op.EINSUM})
+PRODUCTS = MATMULS | {Op.CONVOLUTION, Op.DECONVOLUTION, Op.ATTENTION}
 CONVERSIONS = frozenset({Op.CAST, Op.QUANTIZE, Op.DEQUANTIZE, Op.DYNAMIC_QUANTIZE})
 # Each value of the result is a value of an input.
 RESHAPES = frozenset({Op.IDENTITY, Op.SHUFFLE, Op.SQUEEZE, Op.UNSQUEEZE})

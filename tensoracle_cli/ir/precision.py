@@ -1,11 +1,11 @@
-"""A precision: a format for the products with weights, and the float around it. Imports no NumPy."""
+"""A precision: a format for the products with weights, the float around it, and how sums accumulate."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
 
-from tensoracle_cli.dtypes import DTYPE
+from tensoracle_cli.dtypes import DTYPE, short_name
 from tensoracle_cli.ir.products import Product
 from tensoracle_cli.ir.reasons import Note
 
@@ -28,6 +28,7 @@ class Calibration(Enum):
 
     NONE = auto()
     NEEDED = auto()
+    FOR_CONVOLUTIONS = auto()  # Without one they stay wide. Matmuls need none.
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -40,16 +41,23 @@ class Format:
     calibration: Calibration = Calibration.NONE
     convolutions: bool = False  # It covers them, as well as matmuls.
     narrow_forms: bool = True  # FORMAT-fp16 and FORMAT-bf16 exist.
+    released: bool = False  # Its bare form is as old as release 0.1, and keeps the arithmetic that it had.
     lower: Callable[[Any], int]  # Given a `passes.site.Site`, adds the layers and returns their result.
     obstacle: Callable[[Product], Note | None] = lambda _: None  # Why it cannot take a product that it covers.
     remark: Callable[[Product], Note | None] = lambda _: None  # What to say of one that it takes.
     admit: Callable[[Sequence[Product]], None] = lambda _: None  # Raises where all that it takes are too much.
+
+    @property
+    def scales_name(self) -> str:
+        """Stored scales go by the type of the codes, so that one file serves every format that has it."""
+        return short_name(self.codes or self.name)
 
 
 @dataclass(frozen=True)
 class Precision:
     format: Format | None = None
     floats: Float = Float.FP32
+    sums: Float = field(default=Float.FP32, compare=False)  # Of fp16 products. It is no part of the name.
 
     def __str__(self) -> str:
         if self.format is None:
@@ -61,9 +69,14 @@ class Precision:
         return max(self.format.first_sm if self.format else 0, 80 if self.floats is Float.BF16 else 0)
 
     @property
+    def is_as_released(self) -> bool:
+        """The passes for speed leave it alone."""
+        return self.floats is Float.FP32 and (self.format is None or self.format.released)
+
+    @property
     def unquantized(self) -> "Precision":
         """What the layers get that the format does not take."""
-        return Precision(None, self.floats)
+        return Precision(None, self.floats, self.sums)
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from tensoracle_cli.ir.graph import Graph, Node
-from tensoracle_cli.ir.operators import PRODUCTS, Op
+from tensoracle_cli.ir.operators import MATMULS, PRODUCTS, Op
 from tensoracle_cli.ir.reasons import Note, Reason
 
 Axes = tuple[int, ...]
@@ -34,7 +34,7 @@ class Product:
 
     @property
     def is_matmul(self) -> bool:
-        return self.node.op in (Op.MATRIX_MULTIPLY, Op.EINSUM)
+        return self.node.op in MATMULS
 
     @property
     def weight_shape(self) -> tuple[int, ...]:

@@ -9,6 +9,7 @@ class Reason(Enum):
     """Each value is the sentence for people, with places for a Note's facts."""
 
     HELD = "held by --keep or the policy"
+    FUSED = "fused into {layer!r}"
     IN_SCOPE = "it is inside a loop or conditional"
 
     # A layer stays in fp32 under fp16 or bf16.
@@ -36,6 +37,8 @@ class Reason(Enum):
     NOT_A_MATMUL = "its equation is no plain matrix product"
     MATMULS_ONLY = "{format} covers matmuls alone"
     UNEVEN_DEPTH = "K = {depth} is not a multiple of {multiple}"
+    TOO_SMALL = "with {depth} input and {width} output channels it is too small to gain"
+    NO_ROWS = "a convolution has no rows, and there is no scale {key!r}: run `tensoracle calibrate`"
     NO_SCALE = "there is no scale {key!r}: run `tensoracle calibrate` again"
     SCALE_OUT_OF_RANGE = "its input's scale, {scale:.3g}, does not fit {floats}"
 

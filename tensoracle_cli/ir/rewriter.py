@@ -12,7 +12,7 @@ import numpy as np
 
 from tensoracle_cli.arrays import numpy_dtype
 from tensoracle_cli.ir.graph import Graph, Node, Tensor, live_nodes
-from tensoracle_cli.ir.operators import Binary, Op, Reduction, Unary
+from tensoracle_cli.ir.operators import Activation, Binary, Op, Reduction, Unary
 
 Shape = tuple[int, ...]
 
@@ -46,9 +46,9 @@ class Rewriter:
         )
         return number
 
-    def substitute(self, node: Node, result: int, *, name: str | None = None) -> None:
+    def substitute(self, node: Node, result: int, **changes: Any) -> None:
         """Let the layer that was just added to make `result` take this layer's place, its name and its readers."""
-        self._changed[node] = replace(self._added.pop(result), name=name or node.name, outputs=node.outputs)
+        self._changed[node] = replace(self._added.pop(result), **{"name": node.name, **changes}, outputs=node.outputs)
 
     def finish(self) -> Graph:
         if not self._changed and not self._added:
@@ -89,6 +89,15 @@ class Builder:
         shape = _broadcast(self.shape(a), self.shape(b))
         return self.add(role, Op.ELEMENTWISE, [a, b], self.dtype(a), shape, op=function.name)
 
+    def compare(self, role: str, function: Binary, a: int, b: int) -> int:
+        return self.add(
+            role, Op.ELEMENTWISE, [a, b], "bool", _broadcast(self.shape(a), self.shape(b)), op=function.name
+        )
+
+    def select(self, role: str, condition: int, then: int, otherwise: int) -> int:
+        shape = _broadcast(self.shape(condition), _broadcast(self.shape(then), self.shape(otherwise)))
+        return self.add(role, Op.SELECT, [condition, then, otherwise], self.dtype(then), shape)
+
     def like(self, role: str, values: Any, x: int) -> int:
         """A constant that broadcasts against x."""
         return self.constant(role, np.array(values, ndmin=len(self.shape(x)), copy=None), self.dtype(x))
@@ -98,6 +107,26 @@ class Builder:
 
     def unary(self, role: str, function: Unary, x: int) -> int:
         return self.add(role, Op.UNARY, [x], self.dtype(x), self.shape(x), op=function.name)
+
+    def activation(self, role: str, function: Activation, x: int, alpha: float = 0.0, beta: float = 0.0) -> int:
+        alpha, beta = np.array([alpha, beta], np.float32).tolist()  # As TensorRT holds them.
+        return self.add(
+            role, Op.ACTIVATION, [x], self.dtype(x), self.shape(x), type=function.name, alpha=alpha, beta=beta
+        )
+
+    def slice(self, role: str, x: int, axis: int, start: int, size: int) -> int:
+        """With zeros past the end."""
+        shape = (*self.shape(x)[:axis], size, *self.shape(x)[axis + 1 :])
+        mode = "FILL" if start + size > self.shape(x)[axis] else "STRICT_BOUNDS"
+        attrs = {"mode": mode, "start": (start,), "shape": (size,), "stride": (1,), "axes": (axis,)}
+        return self.add(role, Op.SLICE, [x], self.dtype(x), shape, **attrs)
+
+    def shape_of(self, x: int) -> int:
+        return self.add("shape", Op.SHAPE, [x], "int64", [len(self.shape(x))])
+
+    def reshape(self, x: int, shape: int, known: Shape) -> int:
+        """To the shape that a tensor holds. `known` is what can be said of it beforehand."""
+        return self._shuffle([x, shape], known, _order(()), _order(()), None)
 
     def reduce(self, role: str, function: Reduction, x: int, axes: Sequence[int], *, keep: bool = False) -> int:
         over = {axis % len(self.shape(x)) for axis in axes}
@@ -126,15 +155,23 @@ class Builder:
             return x
         return self._shuffle([x], _permuted(sizes, second), *orders, None if shape is None else tuple(shape))
 
+    def squeeze(self, x: int, axis: int) -> int:
+        shape, axes = self.shape(x), self.constant("axes", [axis], "int32")
+        return self.add("squeeze", Op.SQUEEZE, [x, axes], self.dtype(x), (*shape[:axis], *shape[axis + 1 :]))
+
+    def unsqueeze(self, x: int, axis: int) -> int:
+        shape, axes = self.shape(x), self.constant("axes", [axis], "int32")
+        return self.add("unsqueeze", Op.UNSQUEEZE, [x, axes], self.dtype(x), (*shape[:axis], 1, *shape[axis:]))
+
     def with_leading_axes_of(self, x: int, other: int) -> int:
         """x is (rows, N), and becomes (the axes of `other` but its last, N)."""
         leading, width = self.shape(other)[:-1], self.shape(x)[-1]
         if leading.count(-1) <= 1 and 0 not in leading:
             return self.shuffle(x, shape=(*leading, width))
-        sizes = self.add("shape", Op.SHAPE, [other], "int64", [len(leading) + 1])
+        sizes = self.shape_of(other)
         parts = self.take("shape", sizes, range(len(leading)), 0), self.constant("width", [width], "int64")
         shape = self.add("shape", Op.CONCATENATION, parts, "int64", [len(leading) + 1], axis=0)
-        return self._shuffle([x, shape], (*leading, width), _order(()), _order(()), None)
+        return self.reshape(x, shape, (*leading, width))
 
     def _shuffle(self, inputs: list[int], sizes: Shape, first: Shape, second: Shape, dims: Shape | None) -> int:
         attrs = {"first_transpose": first, "second_transpose": second, "reshape_dims": dims}
@@ -144,6 +181,18 @@ class Builder:
         """x W^T. The two have one rank."""
         shape = (*self.shape(x)[:-1], self.shape(weights)[-2])
         return self.add(role, Op.MATRIX_MULTIPLY, [x, weights], self.dtype(x), shape, op0="NONE", op1="TRANSPOSE")
+
+    def attention(self, query: int, key: int, value: int, mask: int | None, *, causal: bool) -> int:
+        """Where the GPU has no fused kernel for it, TensorRT may take it apart again."""
+        attrs = {
+            "norm_op": "SOFTMAX",
+            "causal_kind": "UPPER_LEFT" if causal else "NONE",
+            **dict.fromkeys(("query_form", "key_value_form"), "PADDED_BHND"),
+            "decomposable": True,
+            "quantize_to": None,
+        }
+        inputs = [query, key, value, mask, None, None, None]
+        return self.add("attention", Op.ATTENTION, inputs, self.dtype(query), self.shape(query), **attrs)
 
     def quantize(self, role: str, x: int, scale: int, codes: str, axis: int = -1) -> int:
         return self.add(f"{role}_quantize", Op.QUANTIZE, [x, scale], codes, self.shape(x), axis=axis)

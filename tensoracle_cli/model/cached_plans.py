@@ -13,7 +13,7 @@ from tensoracle_cli.engine.target import Target
 from tensoracle_cli.errors import BuildError, InputError
 from tensoracle_cli.events import Listener
 from tensoracle_cli.files import unreadable
-from tensoracle_cli.ir.precision import FP32, AnyPrecision
+from tensoracle_cli.ir.precision import FP32, AnyPrecision, Float
 from tensoracle_cli.model.source import Source
 from tensoracle_cli.network.library import tf32_override
 from tensoracle_cli.tensors.locate import weight_files
@@ -102,6 +102,7 @@ def request_for(
             "precision": str(precision or FP32),
             "policy": policy and digests([policy])[0],
             "keep": list(map(str, source.keep)) if is_narrow else [],
+            "accumulate": str(source.sums if is_narrow else Float.FP32),
             "set": dict(sorted(source.settings.items())),
             "shapes": {name: str(shape) for name, shape in sorted(source.shapes.items())},
         }

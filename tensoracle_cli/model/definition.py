@@ -49,6 +49,7 @@ class Definition:
     def network_for(self, graph: Graph) -> Readback:
         """A real network for a Graph that the passes made from this one."""
         network = self._unchanged_network()
+        network.label_layers()
         if graph is self.graph:
             return network
         self.network = None

@@ -9,7 +9,7 @@ from tensoracle_cli.engine.target import Target
 from tensoracle_cli.errors import InputError, PrecisionUnavailableError, TensoracleError, UnsupportedError, listing
 from tensoracle_cli.ir.graph import Graph
 from tensoracle_cli.ir.operators import Op
-from tensoracle_cli.ir.precision import FP32, AnyPrecision, Precision
+from tensoracle_cli.ir.precision import FP32, AnyPrecision, Float, Precision
 from tensoracle_cli.ir.products import products_of
 from tensoracle_cli.model.cached_plans import digests
 from tensoracle_cli.model.definition import Definition, TypedBy
@@ -18,8 +18,8 @@ from tensoracle_cli.model.samples import Data, generated
 from tensoracle_cli.model.source import Source
 from tensoracle_cli.passes import arithmetic, audit
 from tensoracle_cli.passes.formats import parse_precision, precision_names
-from tensoracle_cli.passes.pipeline import lower
-from tensoracle_cli.passes.placement import Placement, place
+from tensoracle_cli.passes.pipeline import decide, lower
+from tensoracle_cli.passes.placement import Placement
 from tensoracle_cli.passes.policy import Policy, Rule, held, load_policy
 from tensoracle_cli.passes.provenance import mismatch
 from tensoracle_cli.passes.scales import Scales
@@ -75,6 +75,8 @@ class Model:
         if definition.typed_by is not TypedBy.PASSES:
             if self.source.keep or self.source.policy:
                 raise InputError(f"{definition.name} places its own types, so --keep and --policy do not apply")
+            if self.source.sums is not Float.FP32:
+                raise InputError(f"{definition.name} places its own types, so --accumulate does not apply")
             label = (_by_recipe if definition.typed_by is TypedBy.RECIPE else _by_author)(definition, precision or FP32)
             return Variant(definition, label, audit.audit_constants(definition.graph))
         if precision is None or precision == FP32:
@@ -82,7 +84,7 @@ class Model:
         if not isinstance(precision, Precision):
             raise InputError(f"unknown precision {precision.name!r}", hint=f"The precisions are: {precision_names()}.")
         warnings, scales = self._policy_warnings(definition, precision), Scales(self._reader.weights)
-        placement = place(definition.graph, precision, self.rules, scales)
+        placement = decide(definition.graph, replace(precision, sums=self.source.sums), self.rules, scales)
         warnings += [*placement.warnings, *scales.warnings(lambda: definition.made_for)]
         return Variant(definition, precision, warnings, placement)
 

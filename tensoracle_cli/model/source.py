@@ -8,7 +8,7 @@ from tensoracle_cli.declaration import InputShape
 from tensoracle_cli.engine.target import Target
 from tensoracle_cli.errors import InputError, UnsupportedError
 from tensoracle_cli.files import require_file
-from tensoracle_cli.ir.precision import AnyPrecision
+from tensoracle_cli.ir.precision import AnyPrecision, Float
 from tensoracle_cli.passes.policy import Rule
 from tensoracle_cli.tensors.locate import weight_files
 
@@ -24,6 +24,7 @@ class Source:
     library: str | None = None
     sm: int | None = None
     allow_untested_sm: bool = False
+    sums: Float = Float.FP32  # What fp16 matmuls sum in.
 
     @property
     def is_onnx(self) -> bool:

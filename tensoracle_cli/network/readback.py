@@ -12,7 +12,7 @@ from tensoracle_cli.ir.operators import Op
 from tensoracle_cli.network.attributes import ATTENTION, LAYERS, downcast, layer_type, read_attributes
 from tensoracle_cli.network.definition import Network, shape_of
 
-_ONNX_NODE = re.compile(r"\[ONNX Layer: ([^|\]]+?)\s*[|\]]")
+ONNX_NODE = re.compile(r"\[ONNX Layer: ([^|\]]+?)\s*[|\]]")
 
 
 class Readback:
@@ -46,6 +46,11 @@ class Readback:
                 }
             finally:
                 self._set_input_shapes(declared)
+
+    def label_layers(self) -> None:
+        """A kernel's description has its layers' metadata, and not their names. The ONNX parser sets its own."""
+        for layer in self.layers:
+            layer.metadata = layer.metadata or layer.name
 
     def shape_inputs(self) -> list[str]:
         """The inputs whose values decide a shape."""
@@ -82,7 +87,7 @@ class Readback:
             attributes = read_attributes(layer, LAYERS[kind][1], inputs, self.network) if kind in LAYERS else {}
             scope = getattr(layer, "loop", None) or getattr(layer, "conditional", None)
             origin = self.network.origins.get(index)
-            source = _ONNX_NODE.search(layer.metadata)
+            source = ONNX_NODE.search(layer.metadata)
             node = Node(
                 index,
                 layer.name,

@@ -97,6 +97,8 @@ class Evaluator:
 
     def _apply(self, node: Node, inputs: list[Any]) -> Any:
         attrs = {**node.attrs, "compute": self.compute} if node.op in _CONTROL else node.attrs
+        if node.sums and node.op is Op.MATRIX_MULTIPLY:
+            attrs = {**attrs, "sums": node.sums}
         if node.op in TYPED:
             attrs = {
                 **attrs,
@@ -133,7 +135,7 @@ class Evaluator:
             )
             if self._bounded:
                 value = np.where(lost, value * np.inf, value)
-        must_exist = self._strict or node.op in CONVERSIONS or tensor in self.graph.constants
+        must_exist = self._strict or (node.op in CONVERSIONS and not node.sums) or tensor in self.graph.constants
         return self._rounded(value, declared.dtype) if must_exist else value
 
     def _rounded(self, value: Array, dtype: str) -> Array:

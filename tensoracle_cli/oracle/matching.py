@@ -39,7 +39,9 @@ def counterparts(narrow: Graph, exact: Graph, *, same_tensors: bool) -> dict[int
 
 def _computing(graph: Graph) -> list[Node]:
     return [
-        node for node in graph.as_added if node.outputs and node.op not in CONVERSIONS and not graph.is_constant(node)
+        node
+        for node in graph.as_added
+        if node.outputs and (node.op not in CONVERSIONS or node.sums) and not graph.is_constant(node)
     ]
 
 

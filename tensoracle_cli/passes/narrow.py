@@ -45,7 +45,7 @@ def store_constants_narrow(graph: Graph, placement: Placement) -> Graph:
     """This comes after quantizing, so that no time goes on weights that a format has replaced."""
     rewriter = Rewriter(graph)
     for node in graph.nodes:
-        is_added = node.op is Op.CAST and node.outputs[0] not in placement.plain.tensors
+        is_added = node.op is Op.CAST and node.outputs[0] not in placement.simplified.tensors
         if is_added and graph.is_constant(node) and (dtype := graph.tensors[node.outputs[0]].dtype) in LARGEST:
             rewriter.substitute(node, rewriter.at(node).constant("constant", fold(graph, node.reads[0]), dtype))
     return rewriter.finish()

@@ -1,19 +1,43 @@
 """The passes, in order."""
 
-from tensoracle_cli.ir.graph import Graph
-from tensoracle_cli.passes.narrow import narrow_regions, store_constants_narrow
-from tensoracle_cli.passes.placement import Placement
-from tensoracle_cli.passes.postconditions import require_as_placed, require_sound
-from tensoracle_cli.passes.quantize import quantize_products
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
-PASSES = (narrow_regions, quantize_products, store_constants_narrow)
+from tensoracle_cli.ir.graph import Graph
+from tensoracle_cli.ir.precision import Precision
+from tensoracle_cli.passes.attention.fusion import fuse_attention
+from tensoracle_cli.passes.batch_norm import fold_batch_norms
+from tensoracle_cli.passes.gelu import replace_erf
+from tensoracle_cli.passes.narrow import narrow_regions, store_constants_narrow
+from tensoracle_cli.passes.placement import Placement, place
+from tensoracle_cli.passes.policy import Rule
+from tensoracle_cli.passes.postconditions import require_as_placed, require_sound
+from tensoracle_cli.passes.products import lower_products
+from tensoracle_cli.passes.scales import Scales
+from tensoracle_cli.passes.stems import block_stems
+from tensoracle_cli.passes.sums import place_sums
+from tensoracle_cli.passes.wanted import Wanted
+
+T = TypeVar("T")
+
+FUSIONS = (fold_batch_norms, fuse_attention)  # From fp32 to fp32, and only among layers that are wanted narrow.
+PASSES = (narrow_regions, lower_products, store_constants_narrow, block_stems, replace_erf, place_sums)
+
+
+def decide(plain: Graph, precision: Precision, rules: Sequence[Rule], scales: Scales) -> Placement:
+    wanted = Wanted(plain, precision, rules)
+    return place(plain, _through(FUSIONS, plain, wanted), wanted, scales)
 
 
 def lower(placement: Placement) -> Graph:
-    graph = placement.plain
-    for rewrite in PASSES:
-        before, graph = graph, rewrite(graph, placement)
-        if graph is not before:
-            require_sound(graph, placement.plain, rewrite.__name__)
+    graph = _through(PASSES, placement.simplified, placement)
     require_as_placed(graph, placement)
+    return graph
+
+
+def _through(passes: Sequence[Callable[[Graph, T], Graph]], graph: Graph, given: T) -> Graph:
+    for rewrite in passes:
+        before, graph = graph, rewrite(graph, given)
+        if graph is not before:
+            require_sound(graph, before, rewrite.__name__)
     return graph

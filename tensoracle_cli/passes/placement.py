@@ -1,6 +1,6 @@
 """Deciding what precision each layer gets. Nothing is rewritten here."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from tensoracle_cli.dtypes import LARGEST, SMALLEST_NORMAL, is_float
@@ -10,41 +10,61 @@ from tensoracle_cli.ir.operators import Op
 from tensoracle_cli.ir.precision import FP32, Calibration, Float, Format, Precision
 from tensoracle_cli.ir.products import Product, products_of
 from tensoracle_cli.ir.reasons import Note, Reason, because
-from tensoracle_cli.passes.policy import Rule, held
 from tensoracle_cli.passes.regions import find_regions
 from tensoracle_cli.passes.scales import LayerScales, Scales
+from tensoracle_cli.passes.wanted import Wanted
+
+_SMALLEST_SIDE = 16  # Below this, a product has no quantized kernel worth its Q/DQ pair.
 
 
 @dataclass
 class Placement:
-    """What becomes of the layers of the plain graph. They go by index, which the layers that serve them share."""
+    """What becomes of the layers. They go by the first tensor that each makes, which every later pass keeps."""
 
-    plain: Graph
+    plain: Graph  # As the user wrote it.
+    simplified: Graph  # After the fusions, and still in fp32.
     precision: Precision
     precisions: dict[int, Precision] = field(default_factory=dict)  # Only those that are not fp32.
     notes: dict[int, Note] = field(default_factory=dict)
-    quantized: list[tuple[Product, LayerScales]] = field(default_factory=list)
+    scales: dict[Node, LayerScales] = field(default_factory=dict)  # Of each product that is quantized.
     warnings: list[str] = field(default_factory=list)
 
     def of(self, node: Node) -> Precision:
-        return self.precisions.get(node.index, FP32)
+        """Of a layer of the plain graph or the simplified one."""
+        return self.precisions.get(self._standing_for(node), FP32) if node.outputs else FP32
+
+    def note_on(self, layer: Node) -> Note | None:
+        tensor = self._standing_for(layer)
+        other = self.simplified.producer.get(tensor)
+        if other and other.index != layer.index:
+            return because(Reason.FUSED, layer=other.name)
+        return self.notes.get(tensor)
+
+    def _standing_for(self, node: Node) -> int:
+        """A layer that a fusion has absorbed goes by the first tensor after it that is left."""
+        while node.outputs and node.outputs[0] not in self.simplified.tensors:
+            readers = [reader for tensor in node.outputs for reader in self.plain.consumers[tensor]]
+            node = max(readers, key=lambda reader: (bool(reader.outputs), reader.op is not Op.SHAPE))
+        return node.outputs[0] if node.outputs else -1
 
 
-def place(graph: Graph, precision: Precision, rules: Sequence[Rule], scales: Scales) -> Placement:
-    placement = Placement(graph, precision)
-    layers = [node for node in graph.nodes if not graph.is_constant(node)]
-    holds = held([node.name for node in layers], rules)
-    wanted = {node: holds.get(node.name, precision) for node in layers}
-    placement.notes = {node.index: Note(Reason.HELD) for node in layers if wanted[node] != precision}
+def place(plain: Graph, graph: Graph, wanted: Wanted, scales: Scales) -> Placement:
+    placement = Placement(plain, graph, wanted.precision)
+    layers = [node for node in graph.nodes if node.outputs and not graph.is_constant(node)]
+    placement.notes = {node.outputs[0]: Note(Reason.HELD) for node in layers if wanted.of(node) != wanted.precision}
 
-    regions = find_regions(graph, {node: each.floats for node, each in wanted.items() if each.floats is not Float.FP32})
-    placement.precisions = {node.index: Precision(None, floats) for node, floats in regions.narrow.items()}
-    placement.notes |= {node.index: note for node, note in regions.notes.items()}
-    too_large = {node: note for node, note in regions.notes.items() if note.reason is Reason.CONSTANT_TOO_LARGE}
+    regions = find_regions(graph, {n: floats for n in layers if (floats := wanted.of(n).floats) is not Float.FP32})
+    placement.precisions = {node.outputs[0]: Precision(None, floats) for node, floats in regions.narrow.items()}
+    placement.notes |= {node.outputs[0]: note for node, note in regions.notes.items()}
+    too_large = {
+        node: note
+        for node, note in regions.notes.items()
+        if note.reason is Reason.CONSTANT_TOO_LARGE and node.outputs[0] in plain.tensors
+    }
     placement.warnings += [f"{note}; {node.name!r} stays in fp32" for node, note in too_large.items()]
 
     _choose_quantized(placement, wanted, regions.notes, scales)
-    _require_something_narrow(placement, excused=bool(holds or too_large))
+    _require_something_narrow(placement, excused=bool(wanted.has_holds or too_large))
     return placement
 
 
@@ -52,28 +72,27 @@ def covers(format: Format | None, product: Product) -> bool:
     return format is None or format.convolutions or product.is_matmul
 
 
-def _choose_quantized(
-    placement: Placement, wanted: Mapping[Node, Precision], wide: Mapping[Node, Note], scales: Scales
-) -> None:
+def _choose_quantized(placement: Placement, wanted: Wanted, wide: Mapping[Node, Note], scales: Scales) -> None:
     """`wide` has the layers that cannot be in the float that is wanted around them."""
     taken: dict[Format, list[Product]] = {}
     refused, remarks = [], []
-    for node, product in products_of(placement.plain).items():
-        if (format := wanted[node].format) is None:
+    for node, product in products_of(placement.simplified).items():
+        precision, (result,) = wanted.of(node), node.outputs
+        if (format := precision.format) is None:
             continue
-        if not covers(format, product):
-            placement.notes[node.index] = wide.get(node) or because(Reason.MATMULS_ONLY, format=format.name)
+        if passed_over := _passed_over(product, format, precision):
+            placement.notes[result] = wide.get(node) or passed_over
             continue
-        found = wide.get(node) or product.obstacle or format.obstacle(product) or _scales(product, wanted[node], scales)
+        found = wide.get(node) or product.obstacle or format.obstacle(product) or _scales(product, precision, scales)
         if isinstance(found, Note):
-            placement.notes[node.index] = found
+            placement.notes[result] = found
             refused.append(f"{node.name} ({found})")
             continue
-        placement.precisions[node.index] = wanted[node]
-        placement.quantized.append((product, found))
+        placement.precisions[result] = precision
+        placement.scales[node] = found
         taken.setdefault(format, []).append(product)
         if remark := format.remark(product):
-            placement.notes[node.index] = remark
+            placement.notes[result] = remark
             remarks.append(f"{node.name}: {remark}")
     for format, products in taken.items():
         format.admit(products)
@@ -81,12 +100,26 @@ def _choose_quantized(
     placement.warnings += [listing(remarks, 3)] if remarks else []
 
 
+def _passed_over(product: Product, format: Format, precision: Precision) -> Note | None:
+    """Why a product is rightly left wide, which needs no warning."""
+    if not covers(format, product):
+        return because(Reason.MATMULS_ONLY, format=format.name)
+    depth = product.depth if product.is_matmul else product.weight_shape[1]
+    if min(depth, product.width) < _SMALLEST_SIDE and not precision.is_as_released:
+        return because(Reason.TOO_SMALL, depth=depth, width=product.width)
+    return None
+
+
 def _scales(product: Product, precision: Precision, scales: Scales) -> LayerScales | Note:
     format, floats = precision.format, precision.floats
     assert format
     if format.calibration is Calibration.NONE:
         return LayerScales()
-    key, scale = f"{format.name}.{product.node.name}.input_scale", scales.of_input(format, product)
+    if format.calibration is Calibration.FOR_CONVOLUTIONS and product.is_matmul:
+        return LayerScales(None, scales.of_weights(format, product))
+    key, scale = f"{format.scales_name}.{product.node.name}.input_scale", scales.of_input(format, product)
+    if scale is None and format.calibration is Calibration.FOR_CONVOLUTIONS:
+        return because(Reason.NO_ROWS, key=key)
     if scale is None and product.node.op is Op.EINSUM:  # A scales file of release 0.1 has none for an Einsum.
         return because(Reason.NO_SCALE, key=key)
     if scale is None:
@@ -108,14 +141,15 @@ def _require_something_narrow(placement: Placement, *, excused: bool) -> None:
     precision = placement.precision
     if precision in placement.precisions.values():
         return
-    if excused:
-        placement.warnings.append(f"no layer is left in {precision}")
+    layers = products_of(placement.simplified) if precision.format else placement.plain.as_added
+    notes = [(node.name, note) for node in layers if node.outputs and (note := placement.note_on(node))]
+    small = [name for name, note in notes if note.reason is Reason.TOO_SMALL]
+    if excused or small:
+        why = f": {listing(small, 3)} would not gain from it" if small else ""
+        placement.warnings.append(f"no layer is left in {precision}{why}")
         return
-    layers = products_of(placement.plain) if precision.format else placement.plain.as_added
-    reasons = [f"{node.name}: {placement.notes[node.index]}" for node in layers if node.index in placement.notes]
+    reasons = listing((f"{name}: {note}" for name, note in notes), 3)
     raise PrecisionUnavailableError(
         f"no layer of this network can be {precision}",
-        hint=f"{listing(reasons, 3)}."
-        if reasons
-        else f"{precision} applies to matmuls and convolutions with constant weights.",
+        hint=f"{reasons}." if notes else f"{precision} applies to matmuls and convolutions with constant weights.",
     )

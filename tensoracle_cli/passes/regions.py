@@ -116,6 +116,8 @@ def _restores(graph: Graph, node: Node, unsafe: Mapping[int, bool]) -> bool:
         return node.reads[1] in unsafe and node.reads[0] not in graph.constants
     if node.operator is Binary.PROD and not _grows(graph, node):
         return any(tensor not in unsafe and tensor not in graph.constants for tensor in node.reads)
+    if node.operator is Activation.CLIP:
+        return max(abs(node.attrs["alpha"]), abs(node.attrs["beta"])) <= LARGEST["float16"]
     return node.operator in _RESTORES
 
 

@@ -70,7 +70,7 @@ class Scales:
 
     def _find(self, format: Format, layer: str, kind: str) -> tuple[str, Array | None]:
         """Our name first, then Model Optimizer's, which does not say what format it is for."""
-        ours, theirs = f"{format.name}.{layer}.{kind}", f"{layer}.{kind}"
+        ours, theirs = f"{format.scales_name}.{layer}.{kind}", f"{layer}.{kind}"
         key = ours if ours in self._weights else theirs
         if key not in self._weights:
             return key, None
@@ -81,7 +81,7 @@ class Scales:
             stored = self._weights.stored.get(f"{layer}.weight")
             if stored and stored.dtype in ("int8", "float8_e4m3fn"):
                 return key, scale * np.float32(largest_code(stored.dtype) / largest_code(format.codes))
-            self._untagged.add(format.name)
+            self._untagged.add(format.scales_name)
         return key, scale
 
     def warnings(self, now: Callable[[], Mapping[str, str]]) -> list[str]:

@@ -4,15 +4,15 @@ Every matmul and Einsum comes as y = x W^T with W of N x K, whatever way round t
 stored K x N an engine takes nearly three times as long.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
 
 import numpy as np
 
-from tensoracle_cli.arrays import Array
-from tensoracle_cli.dtypes import LARGEST, SMALLEST_NORMAL, SMALLEST_POSITIVE
+from tensoracle_cli.arrays import Array, numpy_dtype
+from tensoracle_cli.dtypes import LARGEST, SMALLEST_NORMAL, SMALLEST_POSITIVE, largest_code
 from tensoracle_cli.errors import InputError
-from tensoracle_cli.ir.graph import Node
+from tensoracle_cli.ir.operators import Binary, Reduction, Unary
 from tensoracle_cli.ir.precision import Float, Precision
 from tensoracle_cli.ir.products import Product
 from tensoracle_cli.ir.rewriter import Builder
@@ -32,26 +32,45 @@ def weights_of(product: Product) -> Array:
 
 
 class Site:
-    """`product` is the layer as the user wrote it, and `build.node` the same layer in the float around it."""
+    """Matmuls that read one tensor may come as one, with the rows of all their weights.
+
+    `product` is the first as the user wrote it, and `build.node` the same layer in the float around it.
+    """
 
     def __init__(
-        self, build: Builder, product: Product, precision: Precision, scales: LayerScales, shared: dict[Hashable, int]
+        self,
+        build: Builder,
+        group: Sequence[tuple[Product, LayerScales]],
+        precision: Precision,
+        shared: dict[Hashable, int],
     ) -> None:
-        assert precision.format
-        self.build, self.product, self.floats = build, product, precision.floats
-        self._codes, self._scales, self._shared = precision.format.codes or "", scales, shared
-        self._node: Node = build.node
+        self.build, self.product, self.floats = build, group[0][0], precision.floats
+        self._group, self._shared, self._node = group, shared, build.node
+        self._codes = (precision.format and precision.format.codes) or ""
 
     @cached_property
     def weights(self) -> Array:
         """In fp32."""
-        values = weights_of(self.product)
-        if not np.isfinite(values).all():
-            raise InputError(
-                f"the weights of {self._node.name!r} are not finite, so they cannot be quantized",
-                origin=self._node.origin,
-            )
-        return values
+        parts = [weights_of(product) for product, _ in self._group]
+        for values, (product, _) in zip(parts, self._group, strict=True):
+            if not np.isfinite(values).all():
+                raise InputError(
+                    f"the weights of {product.node.name!r} are not finite, so they cannot be quantized",
+                    origin=product.node.origin,
+                )
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+    def weights_as_they_are(self) -> int:
+        dtype = numpy_dtype(self.floats.dtype)
+        values = np.concatenate([weights_of(product).astype(dtype) for product, _ in self._group])
+        return self.build.constant("weights", values, self.floats.dtype)
+
+    @cached_property
+    def _stored_weight_scales(self) -> Array | None:
+        parts = [(scales.weights, product.width) for product, scales in self._group if scales.weights is not None]
+        if len(parts) < 2:
+            return parts[0][0] if parts else None
+        return np.concatenate([np.broadcast_to(*part) for part in parts])
 
     @cached_property
     def x(self) -> int:
@@ -63,14 +82,6 @@ class Site:
         shape = (*[0] * (len(order) - len(depths)), self.product.depth) if len(depths) > 1 else None
         return self.once((data, order, shape), lambda: self.build.shuffle(data, first=order, shape=shape))
 
-    def as_written(self, y: int) -> int:
-        """The result, with its axes where the user's layer has them."""
-        if not self.product.is_matmul:
-            return y
-        order, widths = self.product.layout.result_order, self.product.layout.widths
-        shape = (*[0] * (len(order) - len(widths)), *widths) if len(widths) > 1 else None
-        return self.build.shuffle(y, shape=shape, second=order)
-
     def once(self, key: Hashable, make: Callable[[], int]) -> int:
         """Products that ask under one key share the tensor, as query, key and value share their input's Q/DQ pair."""
         if key not in self._shared:
@@ -78,9 +89,25 @@ class Site:
         return self._shared[key]
 
     def input_at_stored_scale(self) -> int:
-        scale = self._scales.input
+        scale = self._group[0][1].input
         assert scale is not None
         return self.once((self.x, self._codes, scale), lambda: self.pair("input", self.x, scale))
+
+    def input_by_rows(self) -> tuple[int, int]:
+        """Each row of x over its own peak, through a Q/DQ pair; and those peaks."""
+        build, x = self.build, self.x
+
+        def find_peaks() -> int:
+            # The floor keeps a row of zeros from 0 / 0. After the reduction it would cost a fusion.
+            floor = build.like("row_floor", SMALLEST_NORMAL.get(self.floats.dtype, 2.0**-100), x)
+            sizes = build.binary("row_floor", Binary.MAX, build.unary("row_abs", Unary.ABS, x), floor)
+            return build.reduce("row_peaks", Reduction.MAX, sizes, [-1], keep=True)
+
+        def quantize_rows() -> int:
+            return self.pair("input", build.binary("row_unit", Binary.DIV, x, peaks), 1 / largest_code(self._codes))
+
+        peaks = self.once((x, "peaks"), find_peaks)
+        return self.once((x, self._codes), quantize_rows), peaks
 
     def pair(self, role: str, x: int, scale: float) -> int:
         """A Q/DQ pair. Its scale has the type of x: a wider one, or a cast beside the pair, costs 1.5 to 3 times."""
@@ -89,7 +116,7 @@ class Site:
 
     def product_by_channels(self, x: int) -> int:
         """The product of x with weights that have a scale for each output channel."""
-        stored, values = self._scales.weights, self.weights
+        stored, values = self._stored_weight_scales, self.weights
         peaks = np.abs(values).reshape(len(values), -1).max(1, initial=0)
         scales = scale_for(peaks, self._codes) if stored is None else stored
         if self.floats is Float.FP32:
@@ -107,7 +134,7 @@ class Site:
 
     def _quantized_weights(self, values: Array, scales: Array) -> int:
         build, axis = self.build, 0 if scales.size > 1 else -1
-        if self._scales.weights is None:
+        if self._stored_weight_scales is None:
             codes = self.codes(values / scales.reshape(-1, *[1] * (values.ndim - 1)))
             return self.dequantized(codes, scales, self.floats, axis=axis)
         # A stored scale may clip the weights, which `explain` can show only at a Quantize layer.

@@ -1,24 +1,34 @@
 """`bench`: each precision's speed on the GPU, beside its error."""
 
+import math
+import shlex
 import time
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 
 from tensoracle_cli.arrays import Array
 from tensoracle_cli.comparison.verdict import tally
+from tensoracle_cli.declaration import InputShape, Shape, format_shape
+from tensoracle_cli.engine.profiling import Kernel, profile
 from tensoracle_cli.engine.runner import Runner
-from tensoracle_cli.errors import InputError, PrecisionUnavailableError, TensoracleError, UnsupportedError
+from tensoracle_cli.errors import InputError, TensoracleError
 from tensoracle_cli.events import Listener
 from tensoracle_cli.ir.precision import FP16, FP32, AnyPrecision
-from tensoracle_cli.model.cached_plans import Built, obtain, request_for_variant
+from tensoracle_cli.model.cached_plans import obtain, request_for_variant
 from tensoracle_cli.model.engines import load_plan
-from tensoracle_cli.model.model import Model
+from tensoracle_cli.model.judging import is_skippable
+from tensoracle_cli.model.model import Model, Variant
 from tensoracle_cli.model.samples import GENERATED, Data, generated
 from tensoracle_cli.model.source import Device, Source, choose_device
-from tensoracle_cli.passes.formats import faster_forms
+from tensoracle_cli.passes.formats import FAST_FORMS, PASS_DEFAULT, faster_forms
+from tensoracle_cli.passes.policy import owner
+
+_MUCH_WIDER = 4  # Times the data's size, for a range of shapes to be worth a word.
+_SLOWER = 1.02  # Times are not good to less than this.
+_PROFILED_RUNS = 10
 
 
 @dataclass(frozen=True)
@@ -32,15 +42,17 @@ class Timing:
         return cls(*np.percentile(milliseconds, [50, 90, 99]).tolist())
 
 
-@dataclass(frozen=True)
+@dataclass
 class Measured:
     gpu: Timing
     host_to_host: Timing
     inferences_per_second: float  # Host to host, one after another.
     device_bytes: int
     plan_bytes: int
-    speedup: float  # Of the median GPU time, over the first row's.
     relative_l2_error: float | None  # Of the worst output, against the first row's. None where it is not finite.
+    speedup: float = 1.0  # Of the median GPU time, over the first row's.
+    speedup_over_fp16: float | None = None
+    kernels: list[Kernel] | None = None
 
 
 @dataclass
@@ -48,7 +60,7 @@ class Benched:
     source: Path
     device: Device
     iterations: int
-    shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    shapes: dict[str, Shape] = field(default_factory=dict)
     measured: dict[AnyPrecision, Measured] = field(default_factory=dict)
     skipped: dict[AnyPrecision, str] = field(default_factory=dict)
     errors: dict[AnyPrecision, TensoracleError] = field(default_factory=dict)
@@ -60,31 +72,27 @@ class Benched:
 
 
 def bench(
-    source: Source, asked: Sequence[AnyPrecision], data: Data, warmup: int, iterations: int, listener: Listener
+    source: Source,
+    asked: Sequence[AnyPrecision],
+    data: Data,
+    warmup: int,
+    iterations: int,
+    listener: Listener,
+    *,
+    kernels: bool = False,
 ) -> Benched:
     target = source.target()
-    device = choose_device("gpu", target, [*asked, FP16])
-    model, benched = Model(source, target, data), Benched(source.recipe, device, iterations)
-    benched.notes += [] if data else [GENERATED]
-    inputs: dict[str, Array] = {}
-    first, placed = None, []
-    for precision in dict.fromkeys([FP32, *(asked or model.offered())]):
+    benched = Benched(source.recipe, choose_device("gpu", target, [*asked, FP16]), iterations)
+    model = Model(source, target, data)
+    timer, placed = _Timer(model, warmup, iterations, listener, kernels), []
+    for precision in dict.fromkeys(_precisions(model, asked)):
         try:
             target.require([precision])
             variant = model.at(precision)
-            built = obtain(request_for_variant(model, variant), listener, load=True)
+            benched.measured[variant.precision] = benched.measured.get(variant.precision) or timer.measure(variant)
             placed += [precision] if variant.placement else []
-            io, profile = built.entry.manifest.io, built.entry.manifest.profile
-            inputs = inputs or (next(data.arrays(io, profile)) if data else generated(io, profile))
-            assert built.entry.content is not None
-            with Runner(load_plan(built.entry.content, target, built.entry.folder)) as runner:
-                outputs = {name: array.copy() for name, array in runner.run(inputs).items()}
-                first = first or outputs
-                benched.measured[variant.precision] = _measure(
-                    runner, built, inputs, warmup, iterations, benched.measured, _worst_error(outputs, first)
-                )
         except TensoracleError as error:
-            if isinstance(error, PrecisionUnavailableError | UnsupportedError) and precision not in asked:
+            if is_skippable(error) and precision not in asked:
                 benched.skipped[precision] = error.message
             elif isinstance(error, InputError) and not benched.measured:
                 raise  # The recipe or the data is at fault, and would be at every precision.
@@ -92,38 +100,87 @@ def bench(
                 benched.errors[precision] = error
     if benched.error and not benched.measured:
         raise benched.error
-    benched.shapes = {name: array.shape for name, array in inputs.items()}
-    benched.notes += filter(None, [faster_forms(placed)])
+    benched.shapes = {name: array.shape for name, array in timer.inputs.items()}
+    _compare_times(benched.measured)
+    advice = (*_slower(benched.measured), faster_forms(placed), _wide_range(timer.ranges, benched.shapes))
+    benched.notes = list(filter(None, (*advice, None if data else GENERATED)))
     return benched
 
 
-def _measure(
-    runner: Runner,
-    built: Built,
-    inputs: Mapping[str, Array],
-    warmup: int,
-    iterations: int,
-    earlier: Mapping[AnyPrecision, Measured],
-    error: float | None,
-) -> Measured:
-    times = []
-    for _ in range(warmup + iterations):
+def _precisions(model: Model, asked: Sequence[AnyPrecision]) -> list[AnyPrecision]:
+    """fp32 and fp16 are what the others are compared with."""
+    if asked:
+        return [FP32, *([FP16] if set(asked) != {FP32} else []), *asked]
+    offered = model.offered()
+    return [FP32, *offered, *(FAST_FORMS if offered is PASS_DEFAULT else ())]
+
+
+class _Timer:
+    """Gives every precision the inputs of the first, and holds its outputs against the first's."""
+
+    def __init__(self, model: Model, warmup: int, iterations: int, listener: Listener, kernels: bool) -> None:
+        self._model, self._listener, self._kernels = model, listener, kernels
+        self._warmup, self._iterations = warmup, iterations
+        self.inputs: dict[str, Array] = {}
+        self.ranges: Mapping[str, InputShape] = {}
+        self._first: dict[str, Array] | None = None
+
+    def measure(self, variant: Variant) -> Measured:
+        entry = obtain(request_for_variant(self._model, variant), self._listener, load=True).entry
+        assert entry.content is not None
+        if self._first is None:
+            io, self.ranges, data = entry.manifest.io, entry.manifest.profile, self._model.data
+            self.inputs = next(data.arrays(io, self.ranges)) if data else generated(io, self.ranges)
+        plan = load_plan(entry.content, self._model.target, entry.folder)
+        with Runner(plan) as runner:
+            outputs = {name: array.copy() for name, array in runner.run(self.inputs).items()}
+            self._first = self._first or outputs
+            times = [self._host_milliseconds(runner) for _ in range(self._warmup + self._iterations)][self._warmup :]
+            measured = Measured(
+                gpu=Timing.of(runner.gpu_milliseconds(self._iterations)),
+                host_to_host=Timing.of(times),
+                inferences_per_second=1e3 * len(times) / sum(times),
+                device_bytes=runner.device_bytes(),
+                plan_bytes=entry.manifest.plan_bytes,
+                relative_l2_error=_worst_error(outputs, self._first),
+            )
+        if self._kernels:
+            found = profile(plan, self.inputs, _PROFILED_RUNS)
+            measured.kernels = [replace(each, layers=list(dict.fromkeys(map(owner, each.layers)))) for each in found]
+        return measured
+
+    def _host_milliseconds(self, runner: Runner) -> float:
         start = time.perf_counter()
-        runner.run(inputs)
-        times.append(1e3 * (time.perf_counter() - start))
-    times, gpu = times[warmup:], Timing.of(runner.gpu_milliseconds(iterations))
-    baseline = next((row.gpu for row in earlier.values()), gpu)
-    return Measured(
-        gpu=gpu,
-        host_to_host=Timing.of(times),
-        inferences_per_second=1e3 * len(times) / sum(times),
-        device_bytes=runner.device_bytes(),
-        plan_bytes=built.entry.manifest.plan_bytes,
-        speedup=baseline.median_ms / gpu.median_ms,
-        relative_l2_error=error,
-    )
+        runner.run(self.inputs)
+        return 1e3 * (time.perf_counter() - start)
 
 
 def _worst_error(outputs: Mapping[str, Array], baseline: Mapping[str, Array]) -> float | None:
     errors = [verdict.comparison.relative_l2_error for verdict in tally([outputs], [baseline]).values()]
     return None if None in errors else max(error or 0.0 for error in errors)
+
+
+def _compare_times(measured: Mapping[AnyPrecision, Measured]) -> None:
+    rows, fp16 = list(measured.values()), measured.get(FP16)
+    for row in rows:
+        row.speedup = rows[0].gpu.median_ms / row.gpu.median_ms
+        row.speedup_over_fp16 = fp16.gpu.median_ms / row.gpu.median_ms if fp16 else None
+
+
+def _slower(measured: Mapping[AnyPrecision, Measured]) -> Iterator[str]:
+    for precision, row in measured.items():
+        wider, speedup = (FP16, row.speedup_over_fp16) if precision != FP16 else (FP32, row.speedup)
+        if precision != FP32 and wider in measured and speedup and speedup * _SLOWER < 1:
+            yield f"{precision} is slower than {wider} here: it takes {1 / speedup:.2f} times as long"
+
+
+def _wide_range(ranges: Mapping[str, InputShape], shapes: Mapping[str, Shape]) -> str | None:
+    def is_wide(name: str) -> bool:
+        smallest, given, largest = (math.prod(shape) for shape in (ranges[name].min, shapes[name], ranges[name].max))
+        return largest >= _MUCH_WIDER * given or given >= _MUCH_WIDER * max(smallest, 1)
+
+    if not any(map(is_wide, shapes)):
+        return None
+    dynamic = [name for name in shapes if ranges[name].min != ranges[name].max]
+    flags = shlex.join(word for name in dynamic for word in ("--shape", f"{name}={format_shape(shapes[name])}"))
+    return f"the plans take a far wider range of shapes than the data has, which costs time; for this data pass {flags}"

@@ -10,7 +10,7 @@ from tensoracle_cli.calibration.ranges import Magnitudes
 from tensoracle_cli.errors import InputError, listing
 from tensoracle_cli.events import Listener
 from tensoracle_cli.files import require_writable
-from tensoracle_cli.ir.precision import AnyPrecision, Format, Precision
+from tensoracle_cli.ir.precision import AnyPrecision, Calibration, Format, Precision
 from tensoracle_cli.ir.products import Product, products_of
 from tensoracle_cli.ir.rounding import scale_for
 from tensoracle_cli.model.baseline import Baseline
@@ -75,8 +75,8 @@ def calibrate(
 
 def _format_of(precision: AnyPrecision) -> Format:
     """Scales go by the format, whatever float is around it."""
-    if isinstance(precision, Precision) and precision.format and precision.format in CALIBRATED:
-        return precision.format
+    if isinstance(precision, Precision) and precision.format and precision.format.calibration is not Calibration.NONE:
+        return next(each for each in CALIBRATED if each.name == precision.format.scales_name)
     takers = listing(each.name for each in CALIBRATED)
     raise InputError(f"{precision} takes no activation scales", hint=f"Those that do: {takers}.")
 

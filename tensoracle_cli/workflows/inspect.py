@@ -140,8 +140,8 @@ def _layer(variant: Variant, node: Node) -> Layer:
     graph, placement = variant.definition.graph, variant.placement
     output, sources = graph.tensors[node.outputs[0]], map(graph.producer.get, node.reads)
     codes = [graph.tensors[source.reads[0]].dtype for source in sources if source and source.op is Op.DEQUANTIZE]
-    became, note = (
-        (placement.precisions.get(node.index), placement.notes.get(node.index)) if placement else (None, None)
-    )
-    precision = str(became or short_name(codes[0] if codes else output.dtype))
+    became, note = (placement.of(node), placement.note_on(node)) if placement else (None, None)
+    precision = short_name(codes[0] if codes else output.dtype)
+    if became and output.dtype == "float32":
+        precision = str(became)
     return Layer(node.name, node.kind, precision, output.shape, str(note) if note else None, node.origin)

@@ -12,7 +12,7 @@ from tensoracle_cli.engine.target import Target
 from tensoracle_cli.errors import InputError, UnsupportedError
 from tensoracle_cli.events import Listener
 from tensoracle_cli.files import require_writable
-from tensoracle_cli.ir.precision import FP32, AnyPrecision
+from tensoracle_cli.ir.precision import FP32, AnyPrecision, Float
 from tensoracle_cli.model import plan_files
 from tensoracle_cli.model.cached_plans import obtain, request_for
 from tensoracle_cli.model.engines import Engine, load_plan
@@ -108,6 +108,8 @@ def _run_oracle(
 def _run_plan(source: Source, precision: AnyPrecision | None, data: Data, path: Path, device: str) -> Ran:
     if source.weights or source.shapes or source.settings or source.keep or source.policy or source.sm:
         raise InputError("a plan is already built, so it takes no WEIGHTS, --shape, --set, --keep, --policy or --sm")
+    if source.sums is not Float.FP32:
+        raise InputError("a plan is already built, so it takes no --accumulate")
     require_writable(path, sources=(source.recipe, *data.files()))
     plan = plan_files.read_plan(source.recipe)
     built_at = plan.manifest.precision if plan.manifest else None

@@ -13,7 +13,7 @@ from tensoracle_cli.comparison.verdict import Verdict, overall, tally
 from tensoracle_cli.errors import InputError, UnsupportedError
 from tensoracle_cli.events import Listener
 from tensoracle_cli.files import require_writable, write_whole
-from tensoracle_cli.ir.precision import FP32, AnyPrecision, Precision
+from tensoracle_cli.ir.precision import FP32, AnyPrecision, Float, Precision
 from tensoracle_cli.model.baseline import Baseline
 from tensoracle_cli.model.judging import Judge, Row
 from tensoracle_cli.model.model import Model, Variant
@@ -71,7 +71,8 @@ def tune(
     model = baseline.model.holding(_rules(kept, kept_in))
     device, row = _confirm(baseline, model, precision, limits, asked, device, rounding)
     if row.passed:
-        comment = f"Written by `tensoracle tune`. Use it with --precision {precision} --policy FILE."
+        sums = "" if source.sums is Float.FP32 else f" --accumulate {source.sums}"
+        comment = f"Written by `tensoracle tune`. Use it with --precision {precision}{sums} --policy FILE."
         policy = Policy(model.rules, narrow.placement.precision, narrow.definition.made_for)
         write_whole(path, policy_text(policy, comment).encode())
     return Tuned(device, row, kept, kept_in, path if row.passed else None, len(trials.verdicts))

@@ -220,6 +220,51 @@ def test_bench_gives_times_beside_errors(cli, linear):
     assert "Error against latency" in Path("b.html").read_text()
 
 
+def test_bench_compares_with_fp16_gives_advice_and_names_the_slowest_layers(cli):
+    cli("example", "llama", ".")
+    arguments = ("bench", "recipe.py", "weights.safetensors", "-i", "inputs.npz", "-p", "int4", "--iterations", 20)
+    report = cli(*arguments, "--layers", "--json").json
+    rows, notes = report["precisions"], " ".join(report["notes"])
+    assert list(rows) == ["fp32", "fp16", "int4"]
+    assert rows["int4"]["speedup_over_fp16"] == rows["fp16"]["gpu"]["median_ms"] / rows["int4"]["gpu"]["median_ms"]
+    assert ("int4 is slower than fp16" in notes) == (rows["int4"]["speedup_over_fp16"] < 1 / 1.02)
+    assert "the fast form is int4-fp16" in notes and "--shape input_ids=1x12" in notes
+    for row in rows.values():
+        assert "model.layers.1.mlp.down_proj" in {name for kernel in row["kernels"] for name in kernel["layers"]}
+    print(cli(*arguments, "--layers").out)
+
+
+def test_one_precisions_failure_hides_no_other_in_bench(cli):
+    body = 'model.output("y", layers.linear(model.input("x", "float32", (4, 16)), "fc"))'
+    source = recipe(body, fc__weight=normal(16, 16), int8__fc__input_scale=[0])
+    report = cli("bench", *source, "-p", "int8", "-p", "bf16", "--iterations", 5, "--json", code=2).json
+    assert (list(report["precisions"]), list(report["errors"])) == (["fp32", "fp16", "bf16"], ["int8"])
+
+
+def test_a_build_is_never_judged_against_another_network(cli):
+    source = recipe('model.output("y", model.input("x", "float32", (4, 64)) @ np.random.randn(64, 64))')
+    cli("build", *source, "-p", "fp16")
+    for _ in range(2):
+        cli("check", *source, "-p", "fp16", "--max-rel-l2", 2e-3, *GPU)
+    assert len(cli("cache", "ls", "--json").json["entries"]) == 2
+    assert "not repeatable" in cli("check", *source, "-p", "fp16", "-p", "bf16", *GPU, code=2).err
+
+
+def test_a_large_input_arrives_whole_each_time(cli):
+    import tensoracle_cli as api
+
+    def define(network):
+        y = network.add_unary(network.add_input("x", api.trt.float32, (-1,)), api.trt.UnaryOperation.NEG).get_output(0)
+        y.name = "y"
+        network.mark_output(y)
+
+    declaration = api.EngineBuild({"x": api.InputShape.ranged([1], [1 << 21], [1 << 23])})
+    with api.open_engine(define, declaration, name="negate", graph_version=1) as engine:
+        for size in (2**21 + 3, 2**21 + 3, 2**22 + 1, 2**21, 5):
+            x = np.random.default_rng().random(size, np.float32)
+            np.testing.assert_array_equal(engine.run({"x": x})["y"], -x)
+
+
 def test_a_run_survives_the_loss_of_the_cache(linear):
     import tensoracle_cli as api
 

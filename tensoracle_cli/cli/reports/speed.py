@@ -5,17 +5,21 @@ from typing import TYPE_CHECKING, Any
 
 from tensoracle_cli.cli.reports.document import Column, Document, Line, Plot, Table, figure, size
 from tensoracle_cli.declaration import format_shape
+from tensoracle_cli.errors import listing
+from tensoracle_cli.ir.precision import FP32
 
 if TYPE_CHECKING:
+    from tensoracle_cli.engine.profiling import Kernel
     from tensoracle_cli.workflows.bench import Benched
 
+_KERNELS_SHOWN = 10
 _HEADINGS = (
     ("GPU ms", "median"),
     ("GPU ms", "p99"),
     ("host ms", "median"),
-    ("host ms", "p99"),
     ("", "per s"),
-    ("", "faster"),
+    ("over", "fp32"),
+    ("over", "fp16"),
     ("", "rel L2"),
 )
 
@@ -43,9 +47,10 @@ def benched_document(benched: "Benched") -> Document:
     rows = [
         [
             str(name),
-            *(figure(value) for timing in (row.gpu, row.host_to_host) for value in (timing.median_ms, timing.p99_ms)),
+            *map(figure, (row.gpu.median_ms, row.gpu.p99_ms, row.host_to_host.median_ms)),
             f"{row.inferences_per_second:,.0f}",
-            f"{row.speedup:.2f}x",
+            f"{row.speedup:.2f}x" if FP32 in benched.measured else "-",
+            f"{row.speedup_over_fp16:.2f}x" if row.speedup_over_fp16 else "-",
             "not finite" if row.relative_l2_error is None else figure(row.relative_l2_error),
             size(row.device_bytes),
             size(row.plan_bytes),
@@ -58,10 +63,11 @@ def benched_document(benched: "Benched") -> Document:
         Line(f"On {benched.device.description}."),
         Line(f"{benched.iterations} inferences of {shapes}."),
         Table(columns, rows),
-        Line(f"The speed-up in GPU time and the worst output's error are against {first}.", "quiet"),
+        Line(f"The speed-ups are in GPU time. The error is the worst output's, against {first}.", "quiet"),
         *(Line(f"{name}: skipped: {reason}", "quiet") for name, reason in benched.skipped.items()),
         *(Line(f"{name}: not timed: {error.message}", "bad") for name, error in benched.errors.items()),
-        *(Line(f"Note: {note}.", "quiet") for note in benched.notes),
+        *(Line(f"Note: {note}") for note in benched.notes),
+        *(block for name, row in benched.measured.items() if row.kernels for block in _kernels(str(name), row.kernels)),
     ]
     points = [
         (str(name), row.gpu.median_ms, row.relative_l2_error)
@@ -70,3 +76,15 @@ def benched_document(benched: "Benched") -> Document:
     ]
     plot = Plot("scatter", "Error against latency", points, "median GPU time, ms", "relative L2 error")
     return Document(f"tensoracle bench: {benched.source.name}", blocks, [plot])
+
+
+def _kernels(precision: str, kernels: list["Kernel"]) -> list[Line | Table]:
+    total, shown = sum(kernel.median_ms for kernel in kernels), kernels[:_KERNELS_SHOWN]
+    rows = [
+        [figure(kernel.median_ms), f"{kernel.median_ms / total:.1%}", listing(kernel.layers or [kernel.name], 3)]
+        for kernel in shown
+    ]
+    return [
+        Line(f"{precision}: the slowest {len(shown)} of {len(kernels)} kernels, each timed alone."),
+        Table([Column("ms", numeric=True), Column("share", numeric=True), Column("layers")], rows),
+    ]

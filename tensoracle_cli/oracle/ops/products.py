@@ -5,16 +5,29 @@ import math
 import numpy as np
 
 from tensoracle_cli.arrays import Array
+from tensoracle_cli.ir.rounding import round_to
+
+_TERMS_AT_ONCE = 16  # What a tensor core sums exactly before it rounds the total.
 
 
-def matrix_multiply(a: Array, b: Array, *, op0: str, op1: str) -> Array:
+def _product(a: Array, b: Array, sums: str | None) -> Array:
+    if sums is None:
+        return a @ b
+    total = a[..., :0] @ b[..., :0, :]
+    for start in range(0, a.shape[-1], _TERMS_AT_ONCE):
+        terms = slice(start, start + _TERMS_AT_ONCE)
+        total = round_to(total + a[..., terms] @ b[..., terms, :], sums)
+    return total
+
+
+def matrix_multiply(a: Array, b: Array, *, op0: str, op1: str, sums: str | None = None) -> Array:
     a = a.swapaxes(-1, -2) if op0 == "TRANSPOSE" else a[..., None, :] if op0 == "VECTOR" else a
     b = b.swapaxes(-1, -2) if op1 == "TRANSPOSE" else b[..., None] if op1 == "VECTOR" else b
     if math.prod(b.shape[:-2]) == 1:  # One large product is far faster than one for each batch.
         rows = a.reshape(math.prod(a.shape[:-1]), a.shape[-1])
-        product = (rows @ b.reshape(b.shape[-2:])).reshape(*a.shape[:-1], b.shape[-1])
+        product = _product(rows, b.reshape(b.shape[-2:]), sums).reshape(*a.shape[:-1], b.shape[-1])
     else:
-        product = a @ b
+        product = _product(a, b, sums)
     return product.squeeze(tuple(axis for axis, op in ((-2, op0), (-1, op1)) if op == "VECTOR"))
 
 

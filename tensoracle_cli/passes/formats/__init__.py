@@ -4,11 +4,13 @@ from collections.abc import Iterable
 
 from tensoracle_cli.errors import listing
 from tensoracle_cli.ir.precision import BF16, FP16, FP32, AnyPrecision, Calibration, Float, OtherPrecision, Precision
-from tensoracle_cli.passes.formats import fp8, int4, int8, lut
+from tensoracle_cli.passes.formats import fp8, fp8row, int4, int8, int8row, lut
 
 FORMATS = (
     int8.FORMAT,
     fp8.FORMAT,
+    int8row.FORMAT,
+    fp8row.FORMAT,
     int4.FORMAT,
     *lut.FORMATS,
 )
@@ -25,6 +27,8 @@ CALIBRATED = tuple(each for each in FORMATS if each.calibration is Calibration.N
 # Users' gates rest on the rows that `check` takes by default, so a new format joins neither of these.
 RECIPE_DEFAULT = (FP32, FP16, BF16, Precision(int8.FORMAT), Precision(fp8.FORMAT))
 PASS_DEFAULT = (*RECIPE_DEFAULT, Precision(int4.FORMAT))
+# What `bench` adds to them.
+FAST_FORMS = tuple(Precision(each, Float.FP16) for each in FORMATS if each.narrow_forms)
 
 _FP4 = OtherPrecision("fp4", first_sm=100)  # A tensor type that a network may hold, though no format has its name.
 

@@ -28,4 +28,4 @@ def lower(site: "Site") -> int:
     return site.multiply(site.x, site.build.cast("weight_to_fp32", weights, site.floats.dtype))
 
 
-FORMAT = Format(name="int4", codes="int4", first_sm=80, lower=lower, obstacle=obstacle)
+FORMAT = Format(name="int4", codes="int4", first_sm=80, released=True, lower=lower, obstacle=obstacle)

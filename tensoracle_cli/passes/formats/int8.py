@@ -12,4 +12,12 @@ def lower(site: "Site") -> int:
     return site.product_by_channels(site.input_at_stored_scale())
 
 
-FORMAT = Format(name="int8", codes="int8", first_sm=75, calibration=Calibration.NEEDED, convolutions=True, lower=lower)
+FORMAT = Format(
+    name="int8",
+    codes="int8",
+    first_sm=75,
+    calibration=Calibration.NEEDED,
+    convolutions=True,
+    released=True,
+    lower=lower,
+)

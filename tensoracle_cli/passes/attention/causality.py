@@ -1,0 +1,74 @@
+"""Proving that a mask shows each query just the keys up to its own position, whatever the lengths are."""
+
+import numpy as np
+
+from tensoracle_cli.arrays import Array
+from tensoracle_cli.ir.graph import Graph, Node
+from tensoracle_cli.ir.operators import RESHAPES, Binary, Op, Unary
+from tensoracle_cli.oracle.evaluate import fold
+
+# What a condition is where the key comes before the query, where they are level, and where the key comes after.
+Truth = tuple[bool, ...]
+_COMPARISONS = {
+    Binary.LESS: (True, False, False),
+    Binary.EQUAL: (False, True, False),
+    Binary.GREATER: (False, False, True),
+}
+
+
+def is_lower_triangle(visible: Array, queries: int, keys: int) -> bool:
+    return min(queries, keys) > 0 and bool((visible == np.tri(queries, keys, dtype=bool)).all())
+
+
+def is_causal(graph: Graph, condition: int, *, shows: bool) -> bool:
+    """For a condition that is computed from positions."""
+    return _truth(graph, condition) == (shows, shows, not shows)
+
+
+def _truth(graph: Graph, tensor: int, depth: int = 8) -> Truth | None:
+    node = graph.producer.get(tensor)
+    if node is None or not depth:
+        return None
+    if tensor in graph.constants:
+        values = fold(graph, tensor)
+        return (bool(values.any()),) * 3 if values.any() == values.all() else None
+    if node.operator in _COMPARISONS:
+        axes = tuple(_counted_axis(graph, each) for each in node.reads)
+        truth = _COMPARISONS[Binary[node.attrs["op"]]]
+        return truth if axes == (-1, -2) else truth[::-1] if axes == (-2, -1) else None
+    if node.op is Op.UNSQUEEZE and graph.tensors[tensor].shape[-2:] == graph.tensors[node.reads[0]].shape[-2:]:
+        return None if 1 in graph.tensors[tensor].shape[-2:] else _truth(graph, node.reads[0], depth - 1)
+    if node.operator not in (Unary.NOT, Binary.AND, Binary.OR):
+        return None
+    parts = [_truth(graph, each, depth - 1) for each in node.reads]
+    if None in parts:
+        return None
+    combine = all if node.operator is Binary.AND else any
+    return tuple(combine(case) != (node.operator is Unary.NOT) for case in zip(*filter(None, parts), strict=True))
+
+
+def _counted_axis(graph: Graph, tensor: int) -> int | None:
+    """The axis, from the end, along which a tensor counts 0, 1, 2 and so on. All its other axes have size 1."""
+    shape = graph.tensors[tensor].shape
+    long = [axis - len(shape) for axis, size in enumerate(shape) if size != 1]
+    node = graph.producer.get(tensor)
+    while node and (node.op in RESHAPES or node.op is Op.CAST):
+        given = graph.tensors[node.reads[0]]
+        is_plain = sum(size != 1 for size in given.shape) == 1 and graph.tensors[node.outputs[0]].dtype in _WHOLE
+        node = graph.producer.get(node.reads[0]) if is_plain else None
+    return long[0] if len(long) == 1 and node and _counts_up(graph, node) else None
+
+
+_WHOLE = ("int32", "int64")
+
+
+def _counts_up(graph: Graph, node: Node) -> bool:
+    if node.op is not Op.FILL or node.attrs["operation"] != "LINSPACE":
+        return False
+    for position, name, expected in ((1, "alpha", 0), (2, "beta", 1)):
+        given = node.inputs[position] if position < len(node.inputs) else None
+        if given is not None and given not in graph.constants:
+            return False
+        if not np.all((node.attrs[name] if given is None else fold(graph, given)) == expected):
+            return False
+    return True

@@ -1,0 +1,115 @@
+"""Putting a form that TensorRT runs as one kernel in the place of each pattern.
+
+Causal attention, and attention with grouped keys, become the attention layer. Any other is 3% faster as a matmul, a
+mask, a softmax and a matmul, provided that nothing comes between them and all four are narrow.
+"""
+
+import math
+from collections.abc import Hashable
+
+from tensoracle_cli.dtypes import LARGEST, SMALLEST_NORMAL
+from tensoracle_cli.ir.graph import Graph, Node
+from tensoracle_cli.ir.operators import PRODUCTS, Binary, Op
+from tensoracle_cli.ir.precision import Float
+from tensoracle_cli.ir.rewriter import Builder, Rewriter
+from tensoracle_cli.passes.attention import masks
+from tensoracle_cli.passes.attention.operands import Operands, operands_of
+from tensoracle_cli.passes.attention.pattern import Pattern, find_attention
+from tensoracle_cli.passes.wanted import Wanted
+
+
+def fuse_attention(graph: Graph, wanted: Wanted) -> Graph:
+    rewriter = Rewriter(graph)
+    converted: dict[Hashable, masks.Mask] = {}  # A model's layers share one mask.
+    patterns = list(filter(None, (find_attention(graph, node) for node in graph.nodes if node.op is Op.SOFTMAX)))
+    chained = _chained(graph, patterns)
+    for found in patterns:
+        if (floats := wanted.floats_of(found.layers)) is Float.FP32:
+            continue
+        operands = operands_of(graph, found)
+        if not operands or not SMALLEST_NORMAL[floats.dtype] <= operands.scale <= LARGEST[floats.dtype]:
+            continue
+        build, may_be_layer = rewriter.at(found.last), found.last not in chained
+        is_grouped = may_be_layer and _is_grouped(graph, found, operands)
+        shape = graph.tensors[found.first.outputs[0]].shape
+        key = (found.chosen, *found.added, found.guarded, shape, floats, may_be_layer, is_grouped)
+        if key not in converted:
+            is_causal = may_be_layer and masks.is_causal(graph, found)
+            converted[key] = masks.Mask(causal=True) if is_causal else masks.convert(graph, found, build, is_grouped)
+        mask = converted[key]
+        if mask.causal or is_grouped:
+            result = _as_layer(build, operands, mask)
+        elif found.guarded or found.added or (found.chosen and found.chosen.fill < masks.FLOOR):
+            result = _as_products(build, found, mask)
+        else:
+            continue
+        if mask.keeps_result is not None:
+            result = build.binary("rows", Binary.PROD, result, mask.keeps_result)
+        rewriter.substitute(found.last, result)
+    return rewriter.finish()
+
+
+def _chained(graph: Graph, patterns: list[Pattern]) -> set[Node]:
+    """The last layers of the attentions that feed one another with no other product between.
+
+    As attention layers they crash TensorRT-RTX's builder, or fail an internal check.
+    """
+    ends = {found.last: (*found.first.reads, found.last.reads[1]) for found in patterns}
+    ends |= {node: tuple(node.reads[:3]) for node in graph.nodes if node.op is Op.ATTENTION}
+
+    def is_other_product(tensor: int) -> bool:
+        return graph.producer[tensor].op in PRODUCTS and graph.producer[tensor] not in ends
+
+    chained: set[Node] = set()
+    for end, operands in ends.items():
+        if earlier := ends.keys() & graph.ancestors(operands, stop=is_other_product):
+            chained |= {end, *earlier}
+    return chained
+
+
+def _is_grouped(graph: Graph, found: Pattern, operands: Operands) -> bool:
+    """Keys have fewer heads than queries, and the mask is one that the layer can take."""
+    given = [*found.added, *(found.chosen[:1] if found.chosen else ())]
+    fits = all(len(shape := graph.tensors[tensor].shape) < 5 or shape[1:3] == (1, 1) for tensor in given)
+    return fits and graph.tensors[operands.query].shape[1:-2] != graph.tensors[operands.value].shape[1:-2]
+
+
+def _scaled_query(build: Builder, query: int, scale: float, mask: masks.Mask) -> int:
+    query = query if scale == 1 else build.scaled("scale", query, scale)
+    return query if mask.keeps_query is None else build.binary("query", Binary.PROD, query, mask.keeps_query)
+
+
+def _as_products(build: Builder, found: Pattern, mask: masks.Mask) -> int:
+    first, last = found.first, found.last
+    query, shape = _scaled_query(build, first.reads[0], 1, mask), build.shape(first.outputs[0])
+    scores = build.add("scores", first.op, [query, first.reads[1]], "float32", shape, **first.attrs)
+    scores = scores if found.scale == 1 else build.scaled("scale", scores, found.scale)
+    if mask.chosen:
+        scores = masks.choose(build, mask.chosen, scores, masks.FLOOR)
+    if mask.added is not None:
+        scores = build.binary("mask", Binary.SUM, scores, mask.added)
+    weights = build.add("softmax", Op.SOFTMAX, [scores], "float32", build.shape(scores), axes=1 << len(shape) - 1)
+    return build.add("mix", last.op, [weights, last.reads[1]], "float32", build.shape(last.outputs[0]), **last.attrs)
+
+
+def _as_layer(build: Builder, operands: Operands, mask: masks.Mask) -> int:
+    query, key, value, key_is_transposed, scale = operands
+    written, query = build.shape(query), _scaled_query(build, query, scale, mask)
+    if key_is_transposed:
+        rank = len(build.shape(key))
+        key = build.shuffle(key, first=(*range(rank - 2), rank - 1, rank - 2))
+    query, key, value = (_with_four_axes(build, each) for each in (query, key, value))
+    added = None if mask.added is None else _with_four_axes(build, mask.added, is_mask=True)
+    result = build.attention(query, key, value, added, causal=mask.causal)
+    if len(written) == 5:
+        return build.shuffle(result, shape=(0, *written[1:3], -1, written[-1]))
+    return build.squeeze(result, 1) if len(written) == 3 else result
+
+
+def _with_four_axes(build: Builder, tensor: int, *, is_mask: bool = False) -> int:
+    """Five axes are (batch, groups, heads in a group, tokens, width), and three have no heads."""
+    shape = build.shape(tensor)
+    if len(shape) == 5:
+        heads = math.prod(shape[1:3])
+        return build.squeeze(tensor, 1) if is_mask else build.shuffle(tensor, shape=(0, heads, -1, shape[-1]))
+    return build.unsqueeze(tensor, 1) if len(shape) == 3 else tensor
