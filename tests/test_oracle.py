@@ -9,6 +9,7 @@ import pytest
 import layer_samples
 import onnx_node_cases
 from helpers import inputs, normal, outputs, recipe
+from tensoracle_cli.arrays import numpy_dtype
 from tensoracle_cli.comparison import soundness
 from tensoracle_cli.comparison.verdict import tally
 from tensoracle_cli.ir.rounding import quantize, round_to
@@ -91,6 +92,17 @@ def test_rounding_is_to_even_and_only_the_quantized_types_saturate():
     assert quantize(np.float32([9, -9]), "int4").tolist() == [7, -8]
     assert quantize(np.float32([17, 19, 1e6]), "float8_e4m3fn").tolist() == [16, 20, 448]
     assert round_to(np.float32([2049, 2051, 65519, 65520]), "float16").tolist() == [2048, 2052, 65504, math.inf]
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float8_e4m3fn"])
+def test_a_large_array_rounds_bit_for_bit_as_a_conversion_does(dtype):
+    tops = np.arange(1 << 20, dtype=np.uint32) << 12  # Every exponent, and every tie of either type.
+    x = np.concatenate([tops, tops + 1, tops - 1]).view(np.float32).reshape(3, -1).T
+    with np.errstate(all="ignore"):
+        expected = (x if dtype == "float16" else x.clip(-448, 448)).astype(numpy_dtype(dtype)).astype(np.float32)
+        found = round_to(x, dtype)
+    np.testing.assert_array_equal(found, expected)
+    assert (np.signbit(found) == np.signbit(expected))[~np.isnan(x)].all()
 
 
 def test_erf_is_good_to_float32():

@@ -33,6 +33,7 @@ class Node:
     # The type that an fp16 matmul sums in, where a pass has settled it. With float32 the matmul is written between
     # casts, and this marks the last, which an engine fuses as it would the matmul's own result.
     sums: str | None = None
+    also_serves: tuple[int, ...] = ()  # The indices of further layers, where a pass has joined several.
 
     @property
     def reads(self) -> list[int]:

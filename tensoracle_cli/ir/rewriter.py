@@ -42,7 +42,15 @@ class Rewriter:
         number, self._next = self._next, self._next + 1
         self.tensors[number] = made
         self._added[number] = Node(
-            served.index, name, op, tuple(inputs), (number,), attrs, served.origin, onnx_node=served.onnx_node
+            served.index,
+            name,
+            op,
+            tuple(inputs),
+            (number,),
+            attrs,
+            served.origin,
+            onnx_node=served.onnx_node,
+            also_serves=served.also_serves,
         )
         return number
 

@@ -5,6 +5,9 @@ import numpy as np
 from tensoracle_cli.arrays import Array, carrier, numpy_dtype
 from tensoracle_cli.dtypes import LARGEST, QUANTIZED_RANGE, is_float, largest_code
 
+_LAYOUTS = {"float16": (10, -14), "float8_e4m3fn": (3, -6)}  # The bits of mantissa, and the lowest normal exponent.
+_BLOCK = 1 << 15  # Elements that stay in the CPU's cache over several passes.
+
 
 def round_to(x: Array, dtype: str) -> Array:
     """Round half to even. fp16 and bf16 overflow to infinity; the quantized types saturate."""
@@ -12,8 +15,35 @@ def round_to(x: Array, dtype: str) -> Array:
         return x
     if dtype in QUANTIZED_RANGE:
         x = np.clip(x, *QUANTIZED_RANGE[dtype])  # ml_dtypes would turn an fp8 overflow into NaN.
+    x = np.asarray(x)
     with np.errstate(all="ignore"):
-        return np.asarray(x).astype(numpy_dtype(dtype)).astype(np.float32)
+        if dtype in _LAYOUTS and x.dtype == np.float32 and x.size >= _BLOCK:
+            return _round_by_adding(x, *_LAYOUTS[dtype])
+        return x.astype(numpy_dtype(dtype)).astype(np.float32)
+
+
+def _round_by_adding(x: Array, mantissa: int, lowest_exponent: int) -> Array:
+    """Several times faster than NumPy's conversions, which would take most of the oracle's time.
+
+    Adding a number whose last bit is worth one step of the narrow type makes float32 do the rounding.
+    """
+    result, scratch = np.empty_like(x), np.empty(_BLOCK, np.float32)
+    reach = np.float32(2.0**lowest_exponent), np.float32(2.0**16)
+    with np.nditer(
+        [x, result], ["external_loop", "buffered"], [["readonly"], ["writeonly"]], buffersize=_BLOCK
+    ) as parts:
+        for part, out in parts:
+            large = scratch[: part.size]
+            given, bits, out_bits = (each.view(np.uint32) for each in (part, large, out))
+            np.bitwise_and(given, 0x7F800000, out=bits)  # Two to the value's exponent.
+            large.clip(*reach, out=large)
+            large *= 1.5 * 2.0 ** (23 - mantissa)
+            np.add(part, large, out=out)
+            out -= large
+            out *= 2.0**112  # From 2^16 up, where fp16 overflows, so does this.
+            out *= 2.0**-112
+            out_bits |= np.bitwise_and(given, 0x80000000, out=bits)  # Zero keeps its sign.
+    return result
 
 
 def overflows(x: Array, dtype: str) -> Array | None:

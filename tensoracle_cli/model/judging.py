@@ -17,6 +17,7 @@ from tensoracle_cli.model.engines import Engine
 from tensoracle_cli.model.model import Model, Variant
 from tensoracle_cli.model.source import Device
 from tensoracle_cli.oracle.evaluate import ROUNDINGS, Oracle
+from tensoracle_cli.oracle.rewrites import with_wide_sums
 from tensoracle_cli.passes.arithmetic import Shares
 
 
@@ -126,14 +127,18 @@ class Judge:
                 row.defects += [f"{name}: it has non-finite values" for name in _nonfinite(exact)]
             return []
         oracle = Oracle(variant.graph, self._rounding)
-        outputs = baseline.evaluate(oracle)
+        outputs, overflow = baseline.evaluate(oracle), oracle.first_overflow()
+        del oracle  # It holds a copy of the weights, as each of the others will.
         row.predicted = tally(outputs, self._references or exact, self._limits, str(row.precision))
-        if overflow := oracle.first_overflow():
+        if overflow:
             matters = baseline.overflow_matters(variant.graph, self._rounding, outputs)
             (row.defects if matters else row.notes).append(overflow)
-        others = [name for name in ROUNDINGS if name != self._rounding]
-        rounding_matters = self._on_gpu and variant.graph.narrow_arithmetic
-        return [outputs, *(baseline.evaluate(Oracle(variant.graph, name)) for name in others if rounding_matters)]
+        if not (self._on_gpu and variant.graph.narrow_arithmetic):
+            return [outputs]
+        others = [(variant.graph, name) for name in ROUNDINGS if name != self._rounding]
+        if (wide := with_wide_sums(variant.graph)) is not variant.graph:
+            others.append((wide, "fused"))
+        return [outputs, *(baseline.evaluate(Oracle(*other)) for other in others)]
 
     def _measure(self, row: Row, model: Model, variant: Variant, roundings: list[Outputs] | None) -> None:
         is_fp32 = row.precision == FP32

@@ -50,3 +50,10 @@ def widened(graph: Graph) -> Graph:
 
     nodes = live_nodes([bypassed(node) for node in graph.nodes], graph.outputs.values())
     return replace(graph, nodes=nodes, tensors=tensors)
+
+
+def with_wide_sums(graph: Graph) -> Graph:
+    """A matmul that may sum in fp16 need not: some kernels sum in fp32 all the same."""
+    if all(node.sums != "float16" for node in graph.nodes):
+        return graph
+    return replace(graph, nodes=tuple(replace(n, sums=None) if n.sums == "float16" else n for n in graph.nodes))

@@ -6,6 +6,7 @@ TensorRT would join those itself, as query, key and value are, but into a layout
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
+from dataclasses import replace
 
 from tensoracle_cli.ir.graph import Graph
 from tensoracle_cli.ir.precision import Float
@@ -22,7 +23,8 @@ def lower_products(graph: Graph, placement: Placement) -> Graph:
     for group in _groups(placement):
         products, precision = [product for product, _ in group], placement.of(group[0][0].node)
         builders = [rewriter.at(graph.producer[product.node.outputs[0]]) for product in products]
-        site = Site(builders[0], group, precision, shared)
+        joined = replace(builders[0].node, also_serves=tuple(product.node.index for product in products[1:]))
+        site = Site(rewriter.at(joined), group, precision, shared)
         y = precision.format.lower(site) if precision.format else site.multiply(site.x, site.weights_as_they_are())
         for build, product, part in zip(builders, products, _parts(builders, products, y), strict=True):
             rewriter.substitute(build.node, _as_written(build, product, part))

@@ -183,4 +183,4 @@ def _wide_range(ranges: Mapping[str, InputShape], shapes: Mapping[str, Shape]) -
         return None
     dynamic = [name for name in shapes if ranges[name].min != ranges[name].max]
     flags = shlex.join(word for name in dynamic for word in ("--shape", f"{name}={format_shape(shapes[name])}"))
-    return f"the plans take a far wider range of shapes than the data has, which costs time; for this data pass {flags}"
+    return f"the range of shapes is far wider than the data, which costs time; try {flags}"

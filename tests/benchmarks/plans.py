@@ -12,6 +12,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
@@ -35,6 +36,7 @@ MODELS = {
 LARGE = ("llama4096", "token")  # These have the machine's memory to themselves.
 DECLARED = "recipe, declared shapes"
 ROUNDS, RUNS = 5, 40
+START = time.monotonic()
 
 
 class Plan(NamedTuple):
@@ -45,7 +47,7 @@ class Plan(NamedTuple):
 
 
 def ours(*arguments):
-    threads = {"OPENBLAS_NUM_THREADS": "4" if arguments[0] == "calibrate" else "2"}
+    threads = {"OPENBLAS_NUM_THREADS": "4" if arguments[0] == "calibrate" else "2", "OPENBLAS_THREAD_TIMEOUT": "10"}
     done = subprocess.run([*OURS, *map(str, arguments), "--json"], capture_output=True, env=os.environ | threads)
     assert done.returncode in (0, 1), f"{arguments}: exit {done.returncode}\n{done.stderr.decode()[-600:]}"
     return json.loads(done.stdout)
@@ -79,6 +81,7 @@ def judged(folder, source, files, precision, scales):
     row = ours("check", *arguments, "--input", data, "--device", "gpu")["precisions"][precision]
     predicted, measured = (next(iter(row[side].values()))["relative_l2_error"] for side in ("predicted", "measured"))
     verdict = f"error {measured:.3g}, predicted {predicted:.3g}" if row["status"] == "reported" else row["reason"]
+    print(f"{time.monotonic() - START:.0f} s: {folder.name}, {source}, {precision}: {verdict}", file=sys.stderr)
     return Plan(source, precision, Path(ours("build", *arguments)["plan"]), verdict)
 
 

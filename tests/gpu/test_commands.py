@@ -230,8 +230,8 @@ def test_bench_compares_with_fp16_gives_advice_and_names_the_slowest_layers(cli)
     assert ("int4 is slower than fp16" in notes) == (rows["int4"]["speedup_over_fp16"] < 1 / 1.02)
     assert "the fast form is int4-fp16" in notes and "--shape input_ids=1x12" in notes
     for row in rows.values():
-        assert "model.layers.1.mlp.down_proj" in {name for kernel in row["kernels"] for name in kernel["layers"]}
-    print(cli(*arguments, "--layers").out)
+        assert "model.layers.1.mlp.up_proj" in {name for kernel in row["kernels"] for name in kernel["layers"]}
+    assert "fp16: the slowest 10 of" in cli(*arguments, "--layers").out
 
 
 def test_one_precisions_failure_hides_no_other_in_bench(cli):
