@@ -11,6 +11,10 @@ def guarded(weights):
     test = weights.model.network.add_unary(weights.raw, trt.UnaryOperation.ISNAN).get_output(0)
     return layers.where(layers.Tensor(weights.model, test), 0, weights)
 
+def both(a, b):
+    layer = a.model.network.add_elementwise(a.raw, b.raw, trt.ElementWiseOperation.AND)
+    return layers.Tensor(a.model, layer.get_output(0))
+
 def repeated(x):
     '''As torch.onnx writes repeat_kv.'''
     layer = x.model.network.add_slice(x.reshape(2, 2, 1, 8, 16).raw, (0,) * 5, (2, 2, 2, 8, 16), (1, 1, 0, 1, 1))
@@ -62,6 +66,18 @@ FORMS = {
     "repeated": (
         "guarded(layers.softmax(scores(q, repeated(few_k)) + layers.where(seen, 0, -np.inf))) @ repeated(few_v)",
         LAYER,
+        True,
+    ),
+    "exported": (
+        "guarded(layers.softmax((q * 0.5) @ (k.reshape(8, 8, 16).transpose(0, 2, 1).reshape(2, 4, 16, 8) * 0.5)"
+        " + layers.where(both(model.constant(np.ones((1, 1, 8, 1), bool)), seen), 0, LOWEST))) @ v",
+        PRODUCTS,
+        True,
+    ),
+    "repeated and chained": (
+        "layers.softmax(layers.where(seen, scores(layers.attention(q, k, v), repeated(few_k)), -1e9))"
+        " @ repeated(few_v)",
+        PRODUCTS,
         True,
     ),
     "tiled": ("layers.softmax(layers.where(seen, scores(q, tiled(few_k)), -1e9)) @ tiled(few_v)", PRODUCTS, True),

@@ -148,6 +148,16 @@ def test_gelu_and_erf_are_right_to_a_rounding_with_no_erf(precision, step, funct
     assert oracle.first_overflow() is None
 
 
+@pytest.mark.parametrize(
+    ("indices", "sliced"), [([4, 5, 6, 0, 1], True), ([6, 0], True), ([-1, 0], False), ([0, 2, 4], False)]
+)
+def test_a_gather_of_two_runs_becomes_slices(indices, sliced):
+    inputs(x=np.float32(np.arange(14).reshape(2, 7)))
+    body = f'model.output("y", layers.take(layers.relu(model.input("x", "float32", (-1, 7))), {indices}, -1))'
+    variant = lowered("fp16", *recipe(body))
+    assert bool(layers_of(variant.graph, Op.GATHER)) != sliced and error_of(variant) == 0
+
+
 @pytest.mark.parametrize("precision", ["fp16", "int8-fp16", "int8row-fp16", "fp8row", "int4-bf16"])
 def test_matmuls_that_read_one_tensor_become_one_with_the_same_results(cli, precision):
     weights, data = {"a__weight": normal(48, 64), "b__weight": normal(16, 64) / 50}, inputs(x=normal(3, 64))

@@ -7,6 +7,7 @@ from tensoracle_cli.ir.graph import Graph
 from tensoracle_cli.ir.precision import Precision
 from tensoracle_cli.passes.attention.fusion import fuse_attention
 from tensoracle_cli.passes.batch_norm import fold_batch_norms
+from tensoracle_cli.passes.gathers import slice_gathers
 from tensoracle_cli.passes.gelu import replace_erf
 from tensoracle_cli.passes.narrow import narrow_regions, store_constants_narrow
 from tensoracle_cli.passes.placement import Placement, place
@@ -21,7 +22,7 @@ from tensoracle_cli.passes.wanted import Wanted
 T = TypeVar("T")
 
 FUSIONS = (fold_batch_norms, fuse_attention)  # From fp32 to fp32, and only among layers that are wanted narrow.
-PASSES = (narrow_regions, lower_products, store_constants_narrow, block_stems, replace_erf, place_sums)
+PASSES = (narrow_regions, lower_products, store_constants_narrow, block_stems, replace_erf, slice_gathers, place_sums)
 
 
 def decide(plain: Graph, precision: Precision, rules: Sequence[Rule], scales: Scales) -> Placement:

@@ -36,7 +36,7 @@ def _groups(placement: Placement) -> Iterator[list[tuple[Product, LayerScales]]]
     for product in products_of(placement.simplified).values():
         precision, scales = placement.of(product.node), placement.scales.get(product.node, LayerScales())
         key: Hashable = product.node
-        if product.is_matmul and not product.obstacle and not precision.is_as_released:
+        if product.is_matmul and product.width and not product.obstacle and not precision.is_as_released:
             reading = (product.data, product.layout.data_order, product.layout.depths)
             key = (reading, precision, scales.input, scales.weights is None)
         if precision.format or precision.floats is not Float.FP32:

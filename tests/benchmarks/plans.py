@@ -27,8 +27,8 @@ from timing import OURS, ROOT
 
 # Each model's recipe and precisions. `token` is llama4096 on one token.
 MODELS = {
-    "bert": ("bert", "fp16 int8-fp16 int8row-fp16"),
-    "llama2048": ("llama", "fp16 int8-fp16 int8row-fp16 fp8-fp16"),
+    "bert": ("bert", "fp16 int8-fp16"),
+    "llama2048": ("llama", "fp16 int8-fp16 int8row-fp16"),
     "resnet": ("resnet", "fp16"),
     "llama4096": ("llama", "fp16 int8-fp16 int8row-fp16 fp8-fp16"),
     "token": ("llama", "fp16 int4-fp16"),

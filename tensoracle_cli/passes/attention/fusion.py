@@ -39,8 +39,8 @@ def fuse_attention(graph: Graph, wanted: Wanted) -> Graph:
         mask = converted[key]
         if mask.causal or is_grouped:
             result = _as_layer(build, operands, mask)
-        elif found.guarded or found.added or (found.chosen and found.chosen.fill < masks.FLOOR):
-            result = _as_products(build, found, mask)
+        elif not _is_ready(found, operands):
+            result = _as_products(build, found, operands, mask)
         else:
             continue
         if mask.keeps_result is not None:
@@ -74,16 +74,26 @@ def _is_grouped(graph: Graph, found: Pattern, operands: Operands) -> bool:
     return fits and graph.tensors[operands.query].shape[1:-2] != graph.tensors[operands.value].shape[1:-2]
 
 
+def _is_ready(found: Pattern, operands: Operands) -> bool:
+    """As it is written, it fits a narrow float and fuses."""
+    fits = not found.added and (found.chosen is None or found.chosen.fill >= masks.FLOOR)
+    return fits and not found.guarded and operands.key == found.first.reads[1]
+
+
 def _scaled_query(build: Builder, query: int, scale: float, mask: masks.Mask) -> int:
     query = query if scale == 1 else build.scaled("scale", query, scale)
     return query if mask.keeps_query is None else build.binary("query", Binary.PROD, query, mask.keeps_query)
 
 
-def _as_products(build: Builder, found: Pattern, mask: masks.Mask) -> int:
+def _as_products(build: Builder, found: Pattern, operands: Operands, mask: masks.Mask) -> int:
     first, last = found.first, found.last
-    query, shape = _scaled_query(build, first.reads[0], 1, mask), build.shape(first.outputs[0])
-    scores = build.add("scores", first.op, [query, first.reads[1]], "float32", shape, **first.attrs)
-    scores = scores if found.scale == 1 else build.scaled("scale", scores, found.scale)
+    query, key, scale = operands.query, operands.key, operands.scale
+    attrs = {"op0": "NONE", "op1": "NONE" if operands.key_is_transposed else "TRANSPOSE"}
+    if build.shape(key)[1:-2] != build.shape(first.reads[1])[1:-2]:  # Only the layer can take keys unrepeated.
+        query, key, scale, attrs = first.reads[0], first.reads[1], found.scale, dict(first.attrs)
+    # The query takes all the scale: on a transposed key it costs a slow copy, and on the scores it may come too late.
+    query, shape = _scaled_query(build, query, scale, mask), build.shape(first.outputs[0])
+    scores = build.add("scores", first.op, [query, key], "float32", shape, **attrs)
     if mask.chosen:
         scores = masks.choose(build, mask.chosen, scores, masks.FLOOR)
     if mask.added is not None:

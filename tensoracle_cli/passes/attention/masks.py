@@ -63,8 +63,17 @@ def _parts(graph: Graph, found: Pattern) -> tuple[Chosen | None, list[int]]:
     node = graph.producer.get(found.added[0]) if len(found.added) == 1 and not found.chosen else None
     choice = chosen_by(graph, node) if node else None
     if choice and scalar(graph, choice[0]) == 0 and choice[1].fill <= _SWAMPS:
-        return choice[1], []
+        return choice[1]._replace(condition=_without_true_parts(graph, choice[1].condition)), []
     return found.chosen, found.added
+
+
+def _without_true_parts(graph: Graph, condition: int) -> int:
+    """An exporter widens a mask of keys to every query by an `and` with a constant, which the kernel must then read."""
+    node = graph.producer.get(condition)
+    for kept, other in (node.reads, node.reads[::-1]) if node and node.operator is Binary.AND else ():
+        if other in graph.constants and fold(graph, other).all():
+            return kept
+    return condition
 
 
 def _constant(graph: Graph, chosen: Chosen | None, added: list[int]) -> Array | None:

@@ -35,7 +35,7 @@ def operands_of(graph: Graph, found: Pattern) -> Operands | None:
         return None
     scale = found.scale * query_scale * key_scale
     keys, values = _sources(graph, key, transposed), _sources(graph, value, False)
-    if fewest := min(keys.keys() & values.keys(), default=0):
+    if (fewest := min(keys.keys() & values.keys(), default=0)) and (fewest < heads[0] or key != found.first.reads[1]):
         return Operands(query, keys[fewest], values[fewest], False, scale)
     return Operands(query, key, value, transposed, scale)
 
