@@ -6,12 +6,13 @@ import re
 import shutil
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from helpers import DATA, ROOT, checkpoint, inputs, normal, outputs, python, save_weights
+from helpers import DATA, ROOT, checkpoint, inputs, normal, outputs, python, recipe, save_weights, spawn
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -82,6 +83,20 @@ def test_the_recipe_on_the_recipes_page_runs(cli):
     save_weights("weights.safetensors", {"up.weight": normal(4, 16), "down.weight": normal(2, 4)})
     arguments = ("recipe.py", "weights.safetensors", *inputs(x=normal(3, 16)))
     np.testing.assert_array_equal(outputs(cli, *arguments, "--set", "scale=2")["y"], 2 * outputs(cli, *arguments)["y"])
+
+
+def test_a_new_format_takes_one_file_and_one_line():
+    shutil.copytree(ROOT / "tensoracle_cli", "copy/tensoracle_cli", ignore=shutil.ignore_patterns("__pycache__"))
+    table = Path("copy/tensoracle_cli/passes/formats/__init__.py")
+    table.with_name("int8w.py").write_text(blocks("docs/architecture.md", "python")[0])
+    table.write_text(table.read_text().replace("\nFORMATS = (", "\nfrom . import int8w\nFORMATS = (int8w.FORMAT,"))
+    weight, x = normal(16, 32), normal(4, 32)
+    source = recipe('model.output("y", layers.linear(model.input("x", "float32", (4, 32)), "fc"))', fc__weight=weight)
+    command = partial(spawn, env={"PYTHONPATH": os.pathsep.join(["copy", *sys.path])})
+    scales = np.abs(weight).max(1, keepdims=True) / 127
+    expected = x @ (np.rint(weight / scales) * scales).T
+    np.testing.assert_allclose(outputs(command, *source, *inputs(x=x), "-p", "int8w")["y"], expected, atol=1e-5)
+    assert command("build", *source, "-p", "int8w-fp16", "--json").json["precision"] == "int8w-fp16"
 
 
 def test_the_quad_by_hand_is_right():

@@ -131,11 +131,14 @@ def test_a_closed_pipe_does_not_change_the_exit_code():
         (["--help"], {"numpy", "rich"}),
         (["cache", "ls", "--json"], {"numpy", "rich"}),
         (["build", "recipe.py", "weights.safetensors"], {"numpy", "rich"}),
+        (["build", "dense.py", "-p", "int8row-fp16"], {"numpy", "rich"}),
         (["compare", "inputs.npz", "inputs.npz"], set()),
     ],
 )
 def test_quick_commands_import_only_what_they_need(cli, linear, arguments, unwanted):
     cli("build", *linear)
+    body = 'model.output("y", model.input("x", "float32", (2, 16)) @ np.eye(16))'
+    cli("build", *recipe(body, name="dense.py"), "-p", "int8row-fp16")
     script = (
         f"import sys; from tensoracle_cli.cli.main import execute; assert not execute({arguments}); print(*sys.modules)"
     )

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from helpers import DATA
+from helpers import DATA, PASS_DEFAULT
 from tensoracle_cli.cache import digest
 from tensoracle_cli.engine.target import Target
 from tensoracle_cli.model.cached_plans import SHAPING_VERSION
@@ -15,6 +15,9 @@ from tensoracle_cli.model.source import Source
 from tensoracle_cli.passes.formats import PRECISIONS
 
 SOURCE = ("recipe.py", "weights.safetensors", "scales.safetensors", "--precision", "int8", "--policy", "policy.toml")
+
+# A new format changes no cached plan, and so needs no place here.
+PINNED = [PRECISIONS[name] for name in (*PASS_DEFAULT, "lut4", "int8-fp16", "fp8row-bf16", "int4-fp16", "int8row")]
 
 
 @pytest.fixture
@@ -48,8 +51,8 @@ def test_the_shaping_version_is_raised_when_the_networks_change(cli):
         cli("calibrate", *source, "--input", f"{name}/inputs.npz", "-o", f"{name}.safetensors")
         opened = Source(Path(source[0]), (Path(source[1]), Path(f"{name}.safetensors")))
         model = Model(opened, opened.target(), Data())
-        networks += [layers_of(model.at(precision).graph) for precision in PRECISIONS.values()]
-    assert (SHAPING_VERSION, digest.of_json(networks)) == (2, "c3103b51be5aaafceb50356c3e3418c0")
+        networks += [layers_of(model.at(precision).graph) for precision in PINNED]
+    assert (SHAPING_VERSION, digest.of_json(networks)) == (2, "cf9376b411505b2a6fff5652fa499eaa")
 
 
 def layers_of(graph):

@@ -1,8 +1,5 @@
 """Benchmarks that need a GPU."""
 
-import json
-import statistics
-import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +10,7 @@ from tensoracle_cli.ir.precision import FP16
 from tensoracle_cli.model.cached_plans import obtain, request_for
 from tensoracle_cli.model.engines import Engine
 from tensoracle_cli.model.source import Source
-from timing import OURS, POLYGRAPHY, ROOT, medians, process, report, resident_mib
+from timing import OURS, POLYGRAPHY, medians, process, report, resident_mib
 
 ENCODER = Source(Path(__file__).with_name("encoder.py"))
 BATCH = {"x": np.random.default_rng(0).standard_normal((8, 128, 384), np.float32)}
@@ -49,39 +46,6 @@ def warm_run():
     report("a warm run of the plan, whole process", by_plan, "polygraphy run", peer)
 
 
-def resnet():
-    import timm
-    import torch
-    from safetensors.torch import save_file
-
-    model = timm.create_model("resnet18").eval()
-    for parameter in model.parameters():
-        torch.nn.init.normal_(parameter, std=0.05)  # timm starts some at zero, which a compiler could fold away.
-    save_file(model.state_dict(), "resnet.safetensors")
-    command = [*OURS, "bench", ROOT / "recipes" / "resnet.py", "resnet.safetensors", "--precision", "fp16", "--json"]
-    row = json.loads(subprocess.check_output(command))["precisions"]["fp16"]
-    assert row["relative_l2_error"] < 0.01, "a wrong engine's speed is worth nothing"
-    ours = row["gpu"]["median_ms"]
-    torch.backends.cudnn.benchmark = True
-    for name, layout in (("", torch.contiguous_format), (", channels last", torch.channels_last)):
-        model = model.to("cuda", torch.float16, memory_format=layout)
-        pixels = torch.randn(32, 3, 224, 224).to("cuda", torch.float16, memory_format=layout)
-        times, (start, end) = [], (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        with torch.inference_mode():
-            for _ in range(350):
-                start.record()
-                model(pixels)
-                end.record()
-                end.synchronize()
-                times.append(start.elapsed_time(end))
-        report(
-            "ResNet-18, batch 32, fp16, GPU time",
-            ours / 1e3,
-            f"PyTorch eager{name}",
-            statistics.median(times[50:]) / 1e3,
-        )
-
-
 def memory():
     def used():
         with cuda.Context(cuda.find_gpu()):
@@ -102,4 +66,4 @@ def memory():
     print("and after 200 engines: the GPU by {:.1f} MiB and the host by {:.1f} MiB".format(*(used() - before)))
 
 
-BENCHMARKS = (inference, warm_run, resnet, memory)
+BENCHMARKS = (inference, warm_run, memory)
