@@ -1,8 +1,9 @@
 """What a user declares about an engine: its input shapes, builder settings and I/O."""
 
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from typing import Any
 
 from tensoracle_cli.dtypes import DTYPE, DTYPE_OF_TENSORRT, TENSORRT_DTYPE
@@ -16,6 +17,11 @@ MAX_RANK = 8
 
 def format_shape(shape: Iterable[int]) -> str:
     return "x".join("?" if size < 0 else str(size) for size in shape) or "scalar"
+
+
+def matching(pattern: str, names: Collection[str]) -> list[str]:
+    """The name itself where it is one, and otherwise those that it matches as a glob."""
+    return [pattern] if pattern in names else [name for name in names if fnmatchcase(name, pattern)]
 
 
 def _shape(sizes: Iterable[int], *, lowest: int) -> Shape:

@@ -11,7 +11,7 @@ import onnx_node_cases
 from helpers import inputs, normal, outputs, recipe
 from tensoracle_cli.arrays import numpy_dtype
 from tensoracle_cli.comparison import soundness
-from tensoracle_cli.comparison.verdict import tally
+from tensoracle_cli.comparison.tally import tally
 from tensoracle_cli.ir.rounding import quantize, round_to
 from tensoracle_cli.model.model import Model
 from tensoracle_cli.model.samples import Data

@@ -54,7 +54,7 @@ def test_junit_has_a_case_for_each_precision_and_output(cli):
         for precision, result in results.items()
         for name in ("last_hidden_state", "embedding")
     }
-    assert Path("r.html").read_text().count("<svg") == 6
+    assert Path("r.html").read_text().count("<svg") == 7  # six histograms and the overview
 
 
 def test_names_stay_text_in_every_report(cli):

@@ -24,6 +24,11 @@ def _gate(passed: bool | None, limits: "Limits", out: Output) -> int:
     return OUTSIDE_THE_LIMITS if passed is False else 0
 
 
+def _nothing_to_compare(baseline: Path, out: Output) -> int:
+    out.note(f"error: {baseline} has none of the precisions and outputs that were run")
+    return UnsupportedError.exit_code
+
+
 def _warn_if_unused(source: "Source", precision: str | None, out: Output) -> None:
     if precision in (None, "fp32") and (source.keep or source.policy):
         out.warn("--keep and --policy do nothing at fp32; name a precision with --precision")
@@ -51,28 +56,32 @@ def build(
 def run(
     source: "Source",
     recipe: Annotated[Path, Argument(metavar="RECIPE", help="A Python recipe, a .onnx file or a plan.")],
-    output: Annotated[Path, options.output_option("FILE", ".npy for one output; .npz or .safetensors for all.")],
+    output: Annotated[
+        Path,
+        options.output_option("FILE", ".npy for one output; .npz or .safetensors for all; a folder for --samples."),
+    ],
     inputs: options.Inputs = None,
+    samples: options.Samples = None,
     precision: Annotated[str | None, options.precision_option("As for build. [default: fp32]")] = None,
     device: options.Device = "auto",
     rounding: options.Rounding = "fused",
     *,
     out: Output,
 ) -> None:
-    """Run one batch and write the outputs."""
+    """Run a batch, or each sample, and write the outputs."""
     from tensoracle_cli.cli.reports import summaries
     from tensoracle_cli.model.samples import open_data
     from tensoracle_cli.workflows.run import run
 
     _warn_if_unused(source, precision, out)
-    ran = run(source, options.parsed(precision), open_data(inputs or ()), output, device, rounding, out)
-    if ran.device.kind == "cpu" and device == "auto":
-        out.warn(f"not a GPU result, but from {ran.device.description}")
+    ran = run(source, options.parsed(precision), open_data(inputs or (), samples, out), output, device, rounding, out)
+    if ran.opened.device.kind == "cpu" and device == "auto":
+        out.warn(f"not a GPU result, but from {ran.opened.device.description}")
     out.show(summaries.ran_json(ran), lambda: summaries.ran_document(ran))
 
 
 def compare(
-    candidate: Annotated[Path, Argument(metavar="CANDIDATE", help="npy, npz or safetensors.")],
+    candidate: Annotated[Path, Argument(metavar="CANDIDATE", help="A file of arrays, or a folder of samples.")],
     reference: Annotated[Path, Argument(metavar="REFERENCE", help="What the candidate should be.")],
     limits: "Limits",
     precision: Annotated[str | None, options.precision_option("Which tables of the limits file apply.")] = None,
@@ -82,14 +91,12 @@ def compare(
     *,
     out: Output,
 ) -> int:
-    """Compare two files of arrays."""
+    """Compare two files of arrays, or two folders."""
     from tensoracle_cli.cli.reports import verdicts
     from tensoracle_cli.workflows.compare import compare
 
     out.plan_reports((candidate, reference, limits.path), junit=junit, markdown=markdown, html=html)
-    if limits.precisions and precision is None:
-        out.warn(f"the [precision] tables of {limits.path} apply only with --precision")
-    compared = compare(candidate, reference, limits, options.parsed(precision), histogram=html is not None)
+    compared = compare(candidate, reference, limits, options.parsed(precision), out, histogram=html is not None)
     out.show(verdicts.compared_json(compared), lambda: verdicts.compared_document(compared))
     return _gate(compared.passed, limits, out)
 
@@ -104,6 +111,8 @@ def check(
     ] = None,
     *,
     limits: "Limits",
+    baseline: options.Baseline = None,
+    max_regression: options.MaxRegression = None,
     device: options.Device = "auto",
     rounding: options.Rounding = "fused",
     junit: options.JUnit = None,
@@ -113,19 +122,25 @@ def check(
 ) -> int:
     """Hold each precision's error against the limits."""
     from tensoracle_cli.cli.reports import verdicts
+    from tensoracle_cli.comparison.regression import load_earlier
     from tensoracle_cli.model.samples import open_data
     from tensoracle_cli.workflows.check import check
 
-    data = open_data(inputs or (), samples)
+    data = open_data(inputs or (), samples, out)
     out.plan_reports(
-        (source.recipe, *source.weights, *data.files(), reference, limits.path),
+        (source.recipe, *source.weights, *data.files(), reference, limits.path, baseline),
         junit=junit,
         markdown=markdown,
         html=html,
     )
-    checked = check(source, options.all_parsed(precisions), data, reference, limits, device, rounding, out)
+    earlier = load_earlier(baseline, max_regression, "check")
+    checked = check(source, options.all_parsed(precisions), data, reference, limits, device, rounding, out, earlier)
     out.show(verdicts.checked_json(checked), lambda: verdicts.checked_document(checked), checked.error)
-    return checked.error.exit_code if checked.error else _gate(checked.passed, limits, out)
+    if checked.error:
+        return checked.error.exit_code
+    if earlier and checked.passed is not False and not any(row.changes for row in checked.rows):
+        return _nothing_to_compare(earlier.path, out)
+    return _gate(checked.passed, limits, out)
 
 
 def explain(
@@ -175,7 +190,7 @@ def calibrate(
 
     if percentile is not None and method != "percentile":
         raise InputError("--percentile goes with --method percentile")
-    data = open_data(inputs or (), samples)
+    data = open_data(inputs or (), samples, out)
     found = calibrate(
         source, options.all_parsed(precisions), data, output, method, 99.99 if percentile is None else percentile, out
     )
@@ -200,7 +215,7 @@ def tune(
     from tensoracle_cli.model.samples import open_data
     from tensoracle_cli.workflows.tune import tune
 
-    (parsed,), data = options.all_parsed([precision]), open_data(inputs or (), samples)
+    (parsed,), data = options.all_parsed([precision]), open_data(inputs or (), samples, out)
     tuned = tune(source, parsed, data, limits, output, device, rounding, trials, out)
     out.show(verdicts.tuned_json(tuned), lambda: verdicts.tuned_document(tuned))
     return _gate(tuned.passed, limits, out)
@@ -212,6 +227,8 @@ def bench(
     inputs: options.Inputs = None,
     warmup: Annotated[int, Option(min=0, metavar="N", help="Inferences before the timing starts.")] = 50,
     iterations: Annotated[int, Option(min=1, metavar="N", help="Inferences to time.")] = 300,
+    baseline: options.Baseline = None,
+    max_regression: options.MaxRegression = None,
     layers: Annotated[bool, Option("--layers", help="Also list the slowest kernels, and their layers.")] = False,
     device: Annotated[Literal["auto", "gpu", "cpu"], Option(hidden=True)] = "gpu",
     markdown: options.Markdown = None,
@@ -221,16 +238,24 @@ def bench(
 ) -> int:
     """Time each precision on the GPU, beside its error."""
     from tensoracle_cli.cli.reports import speed
+    from tensoracle_cli.comparison.regression import load_earlier
     from tensoracle_cli.model.samples import open_data
     from tensoracle_cli.workflows.bench import bench
 
     if device == "cpu":
         raise UnsupportedError("bench needs a GPU: the oracle's time says nothing of an engine's")
     data = open_data(inputs or ())
-    out.plan_reports((source.recipe, *source.weights, *data.files()), markdown=markdown, html=html)
-    benched = bench(source, options.all_parsed(precisions), data, warmup, iterations, out, kernels=layers)
+    out.plan_reports((source.recipe, *source.weights, *data.files(), baseline), markdown=markdown, html=html)
+    earlier = load_earlier(baseline, max_regression, "bench")
+    benched = bench(
+        source, options.all_parsed(precisions), data, warmup, iterations, out, kernels=layers, earlier=earlier
+    )
     out.show(speed.benched_json(benched), lambda: speed.benched_document(benched), benched.error)
-    return benched.error.exit_code if benched.error else 0
+    if benched.error:
+        return benched.error.exit_code
+    if earlier and benched.passed is None:
+        return _nothing_to_compare(earlier.path, out)
+    return OUTSIDE_THE_LIMITS if benched.passed is False else 0
 
 
 def inspect(

@@ -53,7 +53,9 @@ def make_app() -> typer.Typer:
 def execute(arguments: list[str]) -> int:
     terminal.state.reset(as_json="--json" in arguments)
     try:
-        code = typer.main.get_command(make_app()).main(arguments, "tensoracle", standalone_mode=False)
+        group = typer.main.get_command(make_app())
+        _name_repeats(group, arguments)
+        code = group.main(arguments, "tensoracle", standalone_mode=False)
         return code or 0
     except (KeyboardInterrupt, typer.Abort):
         return INTERRUPTED
@@ -63,6 +65,16 @@ def execute(arguments: list[str]) -> int:
         return terminal.show_error(ExecutionError("out of memory", hint="Try a smaller batch."))
     except Exception as error:
         return _unexpected(error)
+
+
+def _name_repeats(group: Any, arguments: list[str]) -> None:
+    """Of an option that takes one value, the parser drops all but the last in silence."""
+    given = [word.partition("=")[0] for word in arguments]
+    verb = next((group.commands[word] for word in arguments if word in group.commands), None)
+    for option in verb.params if verb else ():
+        is_single = option.opts[0].startswith("-") and not (option.multiple or option.is_flag)
+        if is_single and sum(word in option.opts for word in given) > 1:
+            print(f"warning: {option.opts[0]} was given more than once, and only the last is used", file=sys.stderr)
 
 
 def _unexpected(error: Any) -> int:

@@ -14,6 +14,7 @@ from typer import Argument, Option
 
 from tensoracle_cli.cli import terminal
 from tensoracle_cli.cli.output import Output
+from tensoracle_cli.comparison.row_metrics import ROW_METRICS
 from tensoracle_cli.errors import InputError
 
 if TYPE_CHECKING:
@@ -52,9 +53,13 @@ NeededPrecision = Annotated[str, precision_option(_NAMES)]
 Precisions = Annotated[list[str] | None, precision_option(f"Repeatable: {_NAMES} [default: all that the recipe has]")]
 Inputs = Annotated[
     list[str] | None,
-    Option("--input", "-i", metavar="[NAME=]FILE", help="Input data: npy, npz or safetensors. Repeatable."),
+    Option("--input", "-i", metavar="[NAME=]FILE", help="Input data, such as npy, npz or safetensors. Repeatable."),
 ]
 Samples = Annotated[Path | None, Option(metavar="DIR", help="Many batches, a file each.")]
+Baseline = Annotated[Path | None, Option(metavar="JSON", help="An earlier --json result, on the same data.")]
+MaxRegression = Annotated[
+    float | None, Option(metavar="SHARE", help="How much worse than --baseline may pass. [default: 0.1]")
+]
 Device = Annotated[Literal["auto", "gpu", "cpu"], Option(help="cpu is the oracle. gpu never falls back to it.")]
 Rounding = Annotated[
     Literal["fused", "strict"],
@@ -84,7 +89,8 @@ def _source(
         Argument(metavar="WEIGHTS", help="A safetensors file, shard index or folder; then files of scales."),
     ] = None,
     shape: Annotated[
-        list[str] | None, Option(metavar="NAME=SHAPE", help="An input's shape: 1x16, or MIN:OPT:MAX. Repeatable.")
+        list[str] | None,
+        Option(metavar="NAME=SHAPE", help="An input's shape, by name or glob: 1x16, or MIN:OPT:MAX. Repeatable."),
     ] = None,
     setting: Annotated[
         list[str] | None,
@@ -137,13 +143,34 @@ def _limits(
     rtol: Annotated[float | None, Option(metavar="R", help="See --atol. A tolerance not given is 0.")] = None,
     max_rel_l2: Annotated[float | None, Option(metavar="X", help="The largest relative L2 error that passes.")] = None,
     min_cosine: Annotated[float | None, Option(metavar="C", help="The smallest cosine similarity that passes.")] = None,
+    mask: Annotated[
+        str | None,
+        Option(metavar="NAME", help="Leave out the positions where this input is 0. For compare, [NAME=]FILE."),
+    ] = None,
+    per_sample: Annotated[bool, Option("--per-sample", help="Each sample must meet the limits alone.")] = False,
+    allow_inf: Annotated[bool, Option("--allow-inf", help="Equal infinities in the same places agree.")] = False,
+    allow_empty: Annotated[bool, Option("--allow-empty", help="Empty arrays of one shape agree.")] = False,
     limits_file: Annotated[
         Path | None, Option("--limits", metavar="TOML", help="Limits by precision and output. A flag wins over it.")
     ] = None,
+    **row_limits: float | None,
 ) -> "Limits":
     from tensoracle_cli.comparison.limits import Limit, load_limits
 
-    return load_limits(limits_file, Limit(atol, rtol, max_rel_l2, min_cosine))
+    bounds = {"atol": atol, "rtol": rtol, "max_rel_l2": max_rel_l2, "min_cosine": min_cosine, **row_limits}
+    switches = {"per_sample": per_sample, "allow_inf": allow_inf, "allow_empty": allow_empty}
+    return load_limits(limits_file, Limit.of({**bounds, "mask": mask, **{k: v or None for k, v in switches.items()}}))
+
+
+def _parameters(make: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+    """`**row_limits` stands for an option for each row metric."""
+    found = dict(inspect.signature(make).parameters)
+    for metric in ROW_METRICS if found.pop("row_limits", None) else ():
+        option = Annotated[float | None, Option(metavar="X", help=metric.help)]
+        found[metric.limit] = inspect.Parameter(
+            metric.limit, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=option
+        )
+    return found
 
 
 def _out(
@@ -161,7 +188,7 @@ _GROUPS: dict[str, Callable[..., Any]] = {"out": _out, "source": _source, "limit
 def command(function: Callable[..., int | None]) -> Callable[..., int | None]:
     """The function as typer should see it, with each group spread into its options."""
     own = inspect.signature(function).parameters
-    groups = {name: inspect.signature(make).parameters for name, make in _GROUPS.items() if name in own}
+    groups = {name: _parameters(make) for name, make in _GROUPS.items() if name in own}
     spread = [
         each for name, parameter in own.items() for each in (groups[name].values() if name in groups else [parameter])
     ]

@@ -1,15 +1,21 @@
 """Limits on the error: from flags and from a TOML file, by precision and output."""
 
 import math
-from collections.abc import Collection
-from dataclasses import asdict, dataclass, field
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
+from tensoracle_cli.comparison.row_metrics import ROW_METRICS
+from tensoracle_cli.declaration import matching
 from tensoracle_cli.errors import InputError, listing, suggest
 from tensoracle_cli.files import read_toml
 
-_NAMES = ("atol", "rtol", "max_rel_l2", "min_cosine")
+_WHOLE = ("atol", "rtol", "max_rel_l2", "min_cosine")
+_BOUNDS = (*_WHOLE, *(metric.limit for metric in ROW_METRICS))
+_SWITCHES = ("per_sample", "allow_inf", "allow_empty")
+_NAMES = (*_BOUNDS, "mask", *_SWITCHES)
 
 
 def checked_limit(name: str, value: Any) -> float:
@@ -17,9 +23,9 @@ def checked_limit(name: str, value: Any) -> float:
         number = math.nan if isinstance(value, bool | str) else float(value)
     except (TypeError, ValueError, OverflowError):
         number = math.nan
-    most = 1.0 if name == "min_cosine" else math.inf
-    if not math.isfinite(number) or not 0 <= number <= most:
-        allowed = "a number from 0 to 1" if name == "min_cosine" else "a finite number, 0 or more"
+    is_floor = name.startswith("min_")
+    if not math.isfinite(number) or not 0 <= number <= (1 if is_floor else math.inf):
+        allowed = "a number from 0 to 1" if is_floor else "a finite number, 0 or more"
         found = f"the text {value[:40]!r}" if isinstance(value, str) else str(value)[:40]
         raise InputError(f"{name} must be {allowed}, not {found}")
     return number
@@ -27,19 +33,35 @@ def checked_limit(name: str, value: Any) -> float:
 
 @dataclass(frozen=True)
 class Limit:
-    """What one output must meet. It is false where it sets nothing."""
+    """What one output must meet, and how it is compared. It is false where it bounds nothing."""
 
     atol: float | None = None
     rtol: float | None = None
     max_rel_l2: float | None = None
     min_cosine: float | None = None
+    rows: Mapping[str, float] = field(default_factory=dict)  # By each row metric's key.
+    mask: str | None = None
+    per_sample: bool | None = None
+    allow_inf: bool | None = None
+    allow_empty: bool | None = None
 
-    def __post_init__(self) -> None:
-        for name, value in self.given().items():
-            object.__setattr__(self, name, checked_limit(name, value))
+    @classmethod
+    def of(cls, settings: Mapping[str, Any]) -> "Limit":
+        """From the keys of a limits file. None is a key that was not given."""
+        given = {name: value for name, value in settings.items() if value is not None}
+        given |= {name: checked_limit(name, given[name]) for name in _BOUNDS if name in given}
+        for name, kind, what in (("mask", str, "a name"), *((name, bool, "true or false") for name in _SWITCHES)):
+            if name in given and (not isinstance(given[name], kind) or given[name] == ""):
+                raise InputError(f"{name} must be {what}, not {given[name]!r:.40}")
+        rows = {metric.limit: given.pop(metric.limit) for metric in ROW_METRICS if metric.limit in given}
+        return cls(rows=rows, **given)
 
     def given(self) -> dict[str, float]:
-        return {name: value for name, value in asdict(self).items() if value is not None}
+        """The bounds."""
+        return {name: value for name in _WHOLE if (value := getattr(self, name)) is not None} | dict(self.rows)
+
+    def options(self) -> dict[str, Any]:
+        return {name: value for name in ("mask", *_SWITCHES) if (value := getattr(self, name)) is not None}
 
     def __bool__(self) -> bool:
         return bool(self.given())
@@ -47,7 +69,7 @@ class Limit:
 
 @dataclass(frozen=True)
 class Limits:
-    """Tables by (precision, output), where None stands for all, and the flags that win over them."""
+    """Tables by (precision, output or glob), where None stands for all, and the flags that win over them."""
 
     tables: dict[tuple[str | None, str | None], Limit] = field(default_factory=dict)
     flags: Limit = field(default_factory=Limit)
@@ -57,23 +79,32 @@ class Limits:
         return bool(self.flags) or self.path is not None
 
     def of(self, precision: str | None, output: str) -> Limit:
-        merged: dict[str, float] = {}
-        for scope in ((None, None), (None, output), (precision, None), (precision, output)):
-            merged |= self.tables.get(scope, Limit()).given()
-        return Limit(**merged | self.flags.given())
+        merged: dict[str, Any] = {}
+        for scope in dict.fromkeys((None, precision)):
+            globs = [name for each, name in self.tables if each == scope and name and fnmatchcase(output, name)]
+            for limit in (self.tables.get((scope, name), Limit()) for name in (None, *globs, output)):
+                merged |= limit.given() | limit.options()
+        return Limit.of(merged | self.flags.given() | self.flags.options())
 
     @property
     def precisions(self) -> list[str]:
         return list(dict.fromkeys(precision for precision, _ in self.tables if precision is not None))
 
-    def require_outputs(self, outputs: Collection[str]) -> None:
-        """A limit on a misspelt output would otherwise judge nothing, in silence."""
-        for _, output in self.tables:
-            if output is not None and output not in outputs:
+    @property
+    def masks(self) -> list[str]:
+        return sorted({limit.mask for limit in (self.flags, *self.tables.values()) if limit.mask})
+
+    def named_outputs(self, outputs: Collection[str]) -> list[str]:
+        """Those that have a table. One for a misspelt output would judge nothing in silence, so it is an error."""
+        found = []
+        for name in (name for _, name in self.tables if name is not None):
+            if not (matches := matching(name, outputs)):
                 raise InputError(
-                    f"{self.path} sets limits for {output!r}, which is not an output",
-                    hint=suggest(output, outputs, "outputs"),
+                    f"{self.path} sets limits for {name!r}, which is not an output",
+                    hint=suggest(name, outputs, "outputs"),
                 )
+            found += matches
+        return found
 
 
 def load_limits(path: Path | None, flags: Limit) -> Limits:
@@ -99,7 +130,7 @@ def _read_table(limits: Limits, table: Any, precision: str | None, output: str |
         if key in nested and not isinstance(value, dict):
             raise InputError(f"{key} in {where} must be a table, as in [{key}.NAME]")
     try:
-        limits.tables[precision, output] = Limit(**{name: table[name] for name in _NAMES if name in table})
+        limits.tables[precision, output] = Limit.of({name: table[name] for name in _NAMES if name in table})
     except InputError as error:
         raise InputError(f"{where}: {error.message}") from None
     for name, inner in table.get("precision", {}).items():

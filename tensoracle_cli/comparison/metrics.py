@@ -1,15 +1,19 @@
 """The error figures of one output, accumulated chunk by chunk in float64."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, fields
 from decimal import Context, Decimal, localcontext
+from functools import partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from tensoracle_cli.arrays import Array, widen
 from tensoracle_cli.comparison.limits import checked_limit
+from tensoracle_cli.comparison.row_metrics import ROW_METRICS
+from tensoracle_cli.comparison.rows import ALWAYS_UP_TO, Block, RowFigures, blocks_of, row_length
 from tensoracle_cli.declaration import format_shape
 from tensoracle_cli.errors import InputError
 
@@ -40,12 +44,40 @@ class OutputComparison:
     worst_reference: float | None = None
     # The smallest atol that would leave no element outside at the given rtol, where some are outside.
     passing_atol: float | None = None
+    _rows: Mapping[str, float] = field(default_factory=dict, hash=False)
+
+    def __getattr__(self, name: str) -> Any:
+        """Each row metric's figure, such as `top1_agreement`."""
+        if all(name != metric.figure for metric in ROW_METRICS):
+            raise AttributeError(name)
+        return self._rows.get(name)
+
+
+def as_dict(figures: OutputComparison) -> dict[str, Any]:
+    names = [each.name for each in fields(figures) if not each.name.startswith("_")]
+    return {name: getattr(figures, name) for name in (*names, *(metric.figure for metric in ROW_METRICS))}
+
+
+def fits(mask: tuple[int, ...], shape: tuple[int, ...]) -> bool:
+    return shape[: len(mask)] == mask
 
 
 class Accumulator:
     """Takes any number of array pairs, each in any number of chunks."""
 
-    def __init__(self, atol: float | None = None, rtol: float | None = None, *, histogram: bool = False) -> None:
+    def __init__(
+        self,
+        atol: float | None = None,
+        rtol: float | None = None,
+        *,
+        histogram: bool = False,
+        allow_inf: bool = False,
+        rows: bool | None = False,
+    ) -> None:
+        """`rows`: whether to take the row metrics. With None they are taken unless an array is large."""
+        self._allow_inf, self._must_take_rows = allow_inf, rows
+        self.rows = None if rows is False else RowFigures()
+        self.masked_count = 0
         self._has_tolerance = atol is not None or rtol is not None
         self._atol = 0.0 if atol is None else checked_limit("atol", atol)
         self._rtol = 0.0 if rtol is None else checked_limit("rtol", rtol)
@@ -65,15 +97,38 @@ class Accumulator:
     def begin(self, shape: tuple[int, ...]) -> None:
         self._shape = shape
         self._pair += 1
+        if not self._must_take_rows and math.prod(shape) > ALWAYS_UP_TO:
+            self.rows = None
 
-    def add_arrays(self, candidate: Array, reference: Array) -> None:
+    def add_arrays(self, candidate: Array, reference: Array, mask: Array | None = None) -> None:
         self.begin(reference.shape)
-        self.add(widen(candidate).reshape(-1), widen(reference).reshape(-1))
+        if self.rows or mask is not None:
+            self.add_blocks(blocks_of(widen(candidate), widen(reference)), mask)
+        else:
+            self.add(widen(candidate).reshape(-1), widen(reference).reshape(-1))
+
+    def add_blocks(self, blocks: Iterable[Block], mask: Array | None) -> None:
+        """`mask` has the shape of the arrays' leading axes, and is false where they are to be left out."""
+        length = row_length(self._shape)
+        flags = None if mask is None else mask.reshape(-1)
+        for block in blocks:
+            ours, theirs, rows, column = block
+            positions = (rows * length + column)[:, None] + np.arange(ours.shape[1])
+            kept = None if flags is None else flags[positions // (math.prod(self._shape) // flags.size)]
+            flat = [each.reshape(-1) if kept is None else each[kept] for each in (ours, theirs, positions)]
+            self.masked_count += ours.size - flat[0].size
+            self.add(flat[0], flat[1], partial(np.take, flat[2]))
+            if self.rows:
+                agreed = np.isinf(ours) & (ours == theirs) if self._allow_inf else None
+                with np.errstate(all="ignore"):
+                    self.rows.add(block, length, kept, agreed)
 
     def add(self, candidate: Array, reference: Array, locate: Locate = None, start: int = 0) -> None:
         """Take flat values; `locate` is given their positions counted from `start`."""
         self._count += reference.size
-        self._integers &= candidate.dtype.kind != "f" and reference.dtype.kind != "f"
+        floats = [side for side in (candidate, reference) if side.dtype.kind == "f"]
+        # Ids that one side has stored as floats are integers all the same.
+        self._integers = self._integers and len(floats) < 2 and all((side == np.rint(side)).all() for side in floats)
         with np.errstate(all="ignore"):
             for at in range(0, reference.size, CHUNK):
                 self._chunk(candidate[at : at + CHUNK], reference[at : at + CHUNK], locate, start + at)
@@ -87,6 +142,8 @@ class Accumulator:
             np.add(c_high - r_high, c_low - r_low, out=d)
         else:
             np.subtract(c, r, out=d)
+        if self._allow_inf and (agreed := np.isinf(c) & (c == r)).any():
+            c[agreed] = r[agreed] = d[agreed] = 0
         sums = [float(a.dot(b)) for a, b in ((d, d), (r, r), (c, c), (c, r))]
         if not math.isfinite(sums[1] + sums[2]) and (bad := self._count_nonfinite(c, r)).any():
             self._consider(math.nan, bad, candidate, reference, locate, start)
@@ -168,6 +225,7 @@ class Accumulator:
             worst_candidate=candidate,
             worst_reference=reference,
             passing_atol=_finite(self._passing_atol) if finite and self._outside else None,
+            _rows=self.rows.result() if self.rows and finite else {},
         )
 
     def histogram(self) -> dict[int, int]:
@@ -210,17 +268,32 @@ def _finite(value: float) -> float | None:
 
 
 def compare_outputs(
-    candidate: ArrayLike, reference: ArrayLike, *, atol: float | None = None, rtol: float | None = None
+    candidate: ArrayLike,
+    reference: ArrayLike,
+    *,
+    atol: float | None = None,
+    rtol: float | None = None,
+    mask: ArrayLike | None = None,
+    allow_inf: bool = False,
 ) -> OutputComparison:
-    """Compare two arrays of one shape. An element is outside when |c - r| > atol + rtol * |r|."""
+    """Compare two arrays of one shape. An element is outside when |c - r| > atol + rtol * |r|.
+
+    Where `mask`, which has the shape of their leading axes, is 0 they are left out. With `allow_inf`, equal infinities
+    agree.
+    """
     ours, theirs = widen(np.asarray(candidate)), widen(np.asarray(reference))
     for side, array in (("candidate", ours), ("reference", theirs)):
         if array.dtype.kind not in "biuf":
             raise InputError(f"the {side} holds {array.dtype} values, not real numbers")
     if problem := shape_problem(ours.shape, theirs.shape):
         raise InputError(problem)
-    accumulator = Accumulator(atol, rtol)
-    accumulator.add_arrays(ours, theirs)
+    kept = None if mask is None else np.asarray(mask) != 0
+    if kept is not None and not fits(kept.shape, ours.shape):
+        raise InputError(
+            f"a mask of shape {format_shape(kept.shape)} does not fit arrays of {format_shape(ours.shape)}"
+        )
+    accumulator = Accumulator(atol, rtol, allow_inf=allow_inf, rows=True)
+    accumulator.add_arrays(ours, theirs, kept)
     return accumulator.result()
 
 

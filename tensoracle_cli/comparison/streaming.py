@@ -11,6 +11,7 @@ import numpy as np
 
 from tensoracle_cli.arrays import Array, widen
 from tensoracle_cli.comparison.metrics import Accumulator
+from tensoracle_cli.comparison.rows import Block, cuts
 from tensoracle_cli.tensors.stored import StoredTensor
 
 BUFFER = 1 << 16  # Elements read at a time.
@@ -19,14 +20,17 @@ TILE_RUN = 1 << 9  # Elements read at a time where the two files disagree about 
 Box = list[range]
 
 
-def accumulate(accumulator: Accumulator, candidate: StoredTensor, reference: StoredTensor) -> None:
+def accumulate(
+    accumulator: Accumulator, candidate: StoredTensor, reference: StoredTensor, mask: Array | None = None
+) -> None:
     """The tensors have one shape."""
     accumulator.begin(reference.shape)
     if not reference.size:
         return
     order_matters = sum(size > 1 for size in reference.shape) > 1
-    if order_matters and candidate.fortran_order != reference.fortran_order:
-        _by_tiles(accumulator, candidate, reference)
+    in_c_order = not (order_matters and (candidate.fortran_order or reference.fortran_order))
+    if accumulator.rows or mask is not None or not (in_c_order or candidate.fortran_order == reference.fortran_order):
+        accumulator.add_blocks((_in_order if in_c_order else _by_tiles)(candidate, reference), mask)
         return
     locate = partial(_from_fortran, reference.shape) if order_matters and reference.fortran_order else None
     start = 0
@@ -44,22 +48,33 @@ def _chunks(tensor: StoredTensor) -> Iterator[Array]:
             yield widen(part)
 
 
+def _in_order(candidate: StoredTensor, reference: StoredTensor) -> Iterator[Block]:
+    with candidate.opened() as ours, reference.opened() as theirs:
+        for rows, columns in cuts(reference.shape):
+            sides = []
+            for tensor, file in ((candidate, ours), (reference, theirs)):
+                tensor.fill(file, values := np.empty(len(rows) * len(columns), tensor.storage))
+                sides.append(widen(values).reshape(len(rows), -1))
+            yield Block(sides[0], sides[1], np.arange(rows.start, rows.stop), columns.start)
+
+
 def _from_fortran(shape: tuple[int, ...], positions: Array) -> Array:
     return np.ravel_multi_index(np.unravel_index(positions, shape, order="F"), shape)
 
 
-def _by_tiles(accumulator: Accumulator, candidate: StoredTensor, reference: StoredTensor) -> None:
+def _by_tiles(candidate: StoredTensor, reference: StoredTensor) -> Iterator[Block]:
     """Walk tiles that are long in both the first and the last axes, so that both files are read in runs."""
     shape = reference.shape
     extents = list(map(max, _leading_run(shape), _leading_run(shape[::-1])[::-1]))
-    cuts = [
+    spans = [
         [range(start, min(start + extent, size)) for start in range(0, size, extent)]
         for size, extent in zip(shape, extents, strict=True)
     ]
     with _seekable(candidate) as ours, _seekable(reference) as theirs:
-        for box in map(list, itertools.product(*cuts)):
+        for box in map(list, itertools.product(*spans)):
+            rows = np.ravel_multi_index(np.ix_(*box[:-1]), shape[:-1]).reshape(-1)
             tiles = _tile(candidate, *ours, box), _tile(reference, *theirs, box)
-            accumulator.add(*tiles, partial(_from_tile, shape, box))
+            yield Block(tiles[0].reshape(len(rows), -1), tiles[1].reshape(len(rows), -1), rows, box[-1].start)
 
 
 def _leading_run(shape: tuple[int, ...]) -> list[int]:
@@ -67,11 +82,6 @@ def _leading_run(shape: tuple[int, ...]) -> list[int]:
     for size in shape:
         extents.append(min(size, -(-TILE_RUN // math.prod(extents))))
     return extents
-
-
-def _from_tile(shape: tuple[int, ...], box: Box, positions: Array) -> Array:
-    within = np.unravel_index(positions, [len(cut) for cut in box])
-    return np.ravel_multi_index([index + cut.start for index, cut in zip(within, box, strict=True)], shape)
 
 
 @contextmanager

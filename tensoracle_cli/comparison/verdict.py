@@ -1,12 +1,13 @@
 """Pairing outputs with their references, and judging the figures."""
 
+import math
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from decimal import ROUND_CEILING, Context, Decimal
 
-from tensoracle_cli.arrays import Array
-from tensoracle_cli.comparison.limits import Limit, Limits
-from tensoracle_cli.comparison.metrics import Accumulator, OutputComparison, shape_problem
+from tensoracle_cli.comparison.limits import Limit
+from tensoracle_cli.comparison.metrics import Accumulator, OutputComparison
+from tensoracle_cli.comparison.row_metrics import ROW_METRICS
 from tensoracle_cli.errors import listing
 
 
@@ -19,10 +20,36 @@ class Verdict:
     problems: tuple[str, ...]
     would_pass: Limit  # For each limit that was missed, the nearest value of three digits that is met.
     histogram: Mapping[int, int] = field(default_factory=dict)
+    worst_sample: str | None = None
+    of_worst_sample: "Verdict | None" = None
+    failed_samples: tuple[str, ...] = ()  # Those that would fail alone.
 
     @property
     def passed(self) -> bool | None:
         return False if self.problems else True if self.limit else None
+
+    @property
+    def share_of_limit(self) -> float | None:
+        """How much of its tightest limit the error takes. Above 1 it fails. A floor counts by its distance from 1."""
+        figures, limit = self.comparison, self.limit
+        pairs = [
+            (figures.relative_l2_error, limit.max_rel_l2, False),
+            (figures.cosine_similarity, limit.min_cosine, True),
+        ]
+        pairs += [(getattr(figures, m.figure), limit.rows.get(m.limit), m.is_floor) for m in ROW_METRICS]
+        needed = figures.passing_atol if limit.rtol else figures.max_absolute_error
+        shares = [
+            (1 - found if is_floor else found) / max(1 - bound if is_floor else bound, 1e-30)
+            for found, bound, is_floor in (*pairs, (needed, limit.atol, False))
+            if found is not None and bound is not None
+        ]
+        return max(shares, default=None)
+
+    @property
+    def severity(self) -> float:
+        """For finding the worst sample."""
+        found = self.comparison.relative_l2_error if self.share_of_limit is None else self.share_of_limit
+        return math.inf if found is None else found
 
 
 def overall(results: Iterable[bool | None]) -> bool | None:
@@ -47,14 +74,17 @@ def unpaired(problem: str, limit: Limit) -> Verdict:
 
 
 def judge(accumulator: Accumulator, limit: Limit) -> Verdict:
-    return replace(_judged(accumulator.result(), limit), histogram=accumulator.histogram())
+    figures = accumulator.result()
+    if not figures.element_count:
+        problem = "the mask leaves nothing" if accumulator.masked_count else "the arrays are empty"
+        return Verdict(figures, limit, (problem,) if accumulator.masked_count or not limit.allow_empty else (), Limit())
+    verdict = _judged(figures, limit, accumulator.rows.longest if accumulator.rows else 0)
+    return replace(verdict, histogram=accumulator.histogram())
 
 
-def _judged(figures: OutputComparison, limit: Limit) -> Verdict:
+def _judged(figures: OutputComparison, limit: Limit, row_length: int) -> Verdict:
     counts = {"candidate": figures.candidate_nonfinite_count, "reference": figures.reference_nonfinite_count}
     defects = [f"the {side} has {count:,} non-finite values" for side, count in counts.items() if count]
-    if not figures.element_count:
-        defects.append("the arrays are empty")
     if figures.mismatch_count and limit:
         defects.append(f"{figures.mismatch_count:,} of {figures.element_count:,} integers differ")
     if defects:
@@ -73,40 +103,27 @@ def _judged(figures: OutputComparison, limit: Limit) -> Verdict:
     if limit.min_cosine is not None and differs and (cosine is None or cosine < limit.min_cosine):
         found = "undefined, as one side is zero" if cosine is None else f"{cosine:.7g}"
         problems.append(f"the cosine is {found}; the limit is {limit.min_cosine:.9g}")
-        if cosine is not None and cosine > 0:
-            gap = Context(prec=3, rounding=ROUND_CEILING).subtract(1, Decimal(cosine))
-            passing["min_cosine"] = float(1 - gap)
-    return Verdict(figures, limit, tuple(problems), Limit(**passing))
+        passing["min_cosine"] = _rounded_down(cosine)
+    # Equal integers meet any limit.
+    for metric in (each for each in ROW_METRICS if each.limit in limit.rows and figures.mismatch_count is None):
+        value, bound = getattr(figures, metric.figure), limit.rows[metric.limit]
+        if metric.needs_a_choice and row_length == 1:
+            problems.append(f"a row has one element, so {metric.title} says nothing")
+        elif value is None or (value < bound if metric.is_floor else value > bound):
+            found = "undefined" if value is None else f"{value:.7g}" if metric.is_floor else f"{value:.3g}"
+            problems.append(f"{metric.title} is {found}; the limit is {bound:.9g}")
+            passing[metric.limit] = (_rounded_down if metric.is_floor else _rounded_up)(value)
+    return Verdict(figures, limit, tuple(problems), Limit.of(passing))
+
+
+def _rounded_down(value: float | None) -> float | None:
+    """To three digits of its distance from 1."""
+    if value is None or value <= 0:
+        return None
+    return float(1 - Context(prec=3, rounding=ROUND_CEILING).subtract(1, Decimal(value)))
 
 
 def _rounded_up(value: float | None) -> float | None:
     if value is None or value > 1e308:
         return None
     return float(Context(prec=3, rounding=ROUND_CEILING).create_decimal(repr(value)))
-
-
-def tally(
-    candidates: Iterable[Mapping[str, Array]],
-    references: Iterable[Mapping[str, Array]],
-    limits: Limits | None = None,
-    precision: str | None = None,
-) -> dict[str, Verdict]:
-    """Each output's verdict over any number of batches."""
-    outputs: dict[str, tuple[Limit, Accumulator]] = {}
-    problems = {}
-    for candidate, reference in zip(candidates, references, strict=True):
-        for theirs, ours in pair_names(candidate, reference).items():
-            name = theirs if ours is None else ours
-            if name not in outputs:
-                limit = limits.of(precision, name) if limits else Limit()
-                outputs[name] = limit, Accumulator(limit.atol, limit.rtol, histogram=True)
-            if ours is None:
-                problems[name] = missing_problem(candidate)
-            elif problem := shape_problem(candidate[ours].shape, reference[theirs].shape):
-                problems[name] = problem
-            else:
-                outputs[name][1].add_arrays(candidate[ours], reference[theirs])
-    return {
-        name: unpaired(problems[name], limit) if name in problems else judge(accumulator, limit)
-        for name, (limit, accumulator) in outputs.items()
-    }

@@ -1,12 +1,14 @@
 """What the verbs that judge a precision share: the fp32 network, the batches, and what to hold results against."""
 
-from collections.abc import Iterator, Mapping
-from functools import cached_property
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cached_property, partial
 from pathlib import Path
 
 from tensoracle_cli.arrays import Array
-from tensoracle_cli.comparison.verdict import tally
-from tensoracle_cli.errors import InputError
+from tensoracle_cli.comparison.limits import Limits
+from tensoracle_cli.comparison.tally import Sample, Values, tally
+from tensoracle_cli.comparison.verdict import Verdict
+from tensoracle_cli.errors import InputError, listing
 from tensoracle_cli.events import Listener
 from tensoracle_cli.ir.graph import Graph
 from tensoracle_cli.ir.precision import FP32, AnyPrecision
@@ -17,9 +19,13 @@ from tensoracle_cli.model.source import Source
 from tensoracle_cli.oracle.blame import Blame, blame
 from tensoracle_cli.oracle.evaluate import Oracle
 from tensoracle_cli.oracle.rewrites import widened
+from tensoracle_cli.tensors.folders import list_samples, partners
 from tensoracle_cli.tensors.headers import open_tensors
+from tensoracle_cli.tensors.spool import Spool
+from tensoracle_cli.tensors.stored import StoredTensor
 
-Outputs = list[Mapping[str, Array]]  # One for each batch.
+Outputs = Iterable[Mapping[str, Array]]  # One for each batch. It may be gone through many times.
+References = Iterable[Mapping[str, Values]]
 
 _HARMLESS_OVERFLOW = 1e-3  # Relative L2 change of the outputs. A mask that reaches -inf changes nothing.
 
@@ -57,7 +63,37 @@ class Baseline:
         return blame(variant.graph, self.graph, next(self.batches()), rounding, same_tensors=same_tensors)
 
     def evaluate(self, oracle: Oracle) -> Outputs:
-        return [oracle.run(batch) for batch in self.batches()]
+        return self.outputs_of(oracle.run)
+
+    def outputs_of(self, run: Callable[[dict[str, Array]], Mapping[str, Array]]) -> Outputs:
+        def each() -> Iterator[Mapping[str, Array]]:
+            for index, batch in enumerate(self.batches()):
+                try:
+                    yield run(batch)
+                except InputError as error:
+                    error.message = f"{self.data.names[index]}: " * self.data.from_samples + error.message
+                    raise
+
+        return Spool(each())
+
+    def tally(
+        self, outputs: Outputs, against: References, limits: Limits, precision: AnyPrecision
+    ) -> dict[str, Verdict]:
+        def mask(index: int, name: str) -> Array:
+            return next(self.batches())[name] if self.is_generated else self.data.load(index, name, self.graph.inputs)
+
+        names = self.data.names if self.data.from_samples else [None]
+        samples = [Sample(name, partial(mask, index)) for index, name in enumerate(names)]
+        return tally(outputs, against, limits, str(precision), samples)
+
+    def require_usable(self, limits: Limits) -> None:
+        limits.named_outputs(self.graph.outputs)
+        for name in (name for name in limits.masks if name not in self.graph.inputs):
+            raise InputError(
+                f"the mask {name!r} is not an input", hint=f"The inputs are: {listing(self.graph.inputs)}."
+            )
+        if not self.data.from_samples and any(limit.per_sample for limit in (limits.flags, *limits.tables.values())):
+            self.listener.warn("with no --samples there is one sample, so --per-sample changes nothing")
 
     @cached_property
     def exact(self) -> Outputs:
@@ -70,15 +106,26 @@ class Baseline:
         errors = [verdict.comparison.relative_l2_error for verdict in verdicts.values()]
         return any(error is None or error > _HARMLESS_OVERFLOW for error in errors)
 
-    def references(self, path: Path) -> Outputs:
+    def references(self, path: Path) -> list[dict[str, StoredTensor]]:
         """A file for --input; for --samples, a folder with a file of the same name for each batch."""
         if self.is_generated:
             raise InputError("--reference needs the --input that it was made from")
-        if self.data.from_samples and not path.is_dir():
-            raise InputError("with --samples, --reference is a folder that has a file of the same name for each batch")
-        paths = [path / sample.name for sample in self.data.files()] if self.data.from_samples else [path]
-        files = [open_tensors(each) for each in paths]
+        paths = self._reference_files(path) if self.data.from_samples else [path]
+        files = [open_tensors(each, "output").unloaded("output") for each in paths]
         for file in files:
             if not file.tensors:
                 raise InputError(f"{file.path} holds no arrays")
-        return [{name: tensor.load() for name, tensor in file.tensors.items()} for file in files]
+        return [file.named("output", self.graph.outputs) for file in files]
+
+    def _reference_files(self, folder: Path) -> list[Path]:
+        if not folder.is_dir():
+            raise InputError("with --samples, --reference is a folder that has a file of the same name for each batch")
+        paths, unused = list_samples(folder)
+        found = partners(list(self.data.files()), paths)
+        if missing := [sample.name for sample, partner in found.items() if partner is None]:
+            raise InputError(f"{folder} has no reference for these samples: {listing(missing)}")
+        extra = [path.name for path in paths if path not in found.values()]
+        for warning in (unused, extra and f"these references have no sample, and were not used: {listing(extra)}"):
+            if warning:
+                self.listener.warn(warning)
+        return list(filter(None, found.values()))

@@ -7,11 +7,13 @@ import numpy as np
 
 from tensoracle_cli.comparison import soundness
 from tensoracle_cli.comparison.limits import Limits
-from tensoracle_cli.comparison.verdict import Verdict, overall, tally
+from tensoracle_cli.comparison.regression import Change
+from tensoracle_cli.comparison.tally import tally
+from tensoracle_cli.comparison.verdict import Verdict, overall
 from tensoracle_cli.errors import OracleLacksError, PrecisionUnavailableError, TensoracleError, UnsupportedError
 from tensoracle_cli.ir.precision import FP32, AnyPrecision
 from tensoracle_cli.ir.products import longest_depth
-from tensoracle_cli.model.baseline import Baseline, Outputs
+from tensoracle_cli.model.baseline import Baseline, Outputs, References
 from tensoracle_cli.model.cached_plans import obtain, request_for_variant
 from tensoracle_cli.model.engines import Engine
 from tensoracle_cli.model.model import Model, Variant
@@ -32,6 +34,8 @@ class Row:
     skipped: str | None = None
     error: TensoracleError | None = None  # What kept a precision that was needed from being judged.
     shares: Shares = field(default_factory=Shares)
+    by_passes: bool = False
+    changes: list[Change] = field(default_factory=list)  # Since an earlier result.
 
     @property
     def judged(self) -> dict[str, Verdict]:
@@ -43,7 +47,11 @@ class Row:
 
     @property
     def passed(self) -> bool | None:
-        return False if self.defects or self.error else overall(verdict.passed for verdict in self.judged.values())
+        if self.defects or self.error:
+            return False
+        return overall(
+            [*(each.passed for each in self.judged.values()), *(not each.regressed for each in self.changes)]
+        )
 
     @property
     def status(self) -> str:
@@ -58,7 +66,10 @@ class Row:
         if self.passed is None:
             return self.skipped or ("no limit applies" if self.judged else "it is the baseline")
         problems = [f"{name}: {problem}" for name, verdict in self.judged.items() for problem in verdict.problems]
-        return "; ".join(self.defects + problems) or None
+        grown = [
+            f"{each.output}: {each.figure} has grown from {each.old:.3g}" for each in self.changes if each.regressed
+        ]
+        return "; ".join(self.defects + problems + grown) or None
 
 
 def is_skippable(error: TensoracleError) -> bool:
@@ -68,7 +79,7 @@ def is_skippable(error: TensoracleError) -> bool:
 
 class Judge:
     def __init__(
-        self, baseline: Baseline, device: Device, references: Outputs | None, limits: Limits, rounding: str
+        self, baseline: Baseline, device: Device, references: References | None, limits: Limits, rounding: str
     ) -> None:
         self._baseline, self._references, self._limits, self._rounding = baseline, references, limits, rounding
         self._on_gpu = device.kind == "gpu"
@@ -107,7 +118,7 @@ class Judge:
         if self._on_gpu or target.asked_sm:
             target.require(variant.needs)
         row.precision, row.notes, row.shares = variant.precision, list(variant.warnings), model.shares(variant)
-        roundings = None
+        row.by_passes, roundings = variant.placement is not None, None
         try:
             roundings = self._predict(row, variant)
         except OracleLacksError as error:
@@ -122,14 +133,14 @@ class Judge:
         baseline, exact = self._baseline, self._baseline.exact
         if row.precision == FP32:
             if self._references:
-                row.predicted = tally(exact, self._references, self._limits, str(FP32))
+                row.predicted = baseline.tally(exact, self._references, self._limits, FP32)
             else:
-                row.defects += [f"{name}: it has non-finite values" for name in _nonfinite(exact)]
+                row.defects += self._nonfinite(exact)
             return []
         oracle = Oracle(variant.graph, self._rounding)
         outputs, overflow = baseline.evaluate(oracle), oracle.first_overflow()
         del oracle  # It holds a copy of the weights, as each of the others will.
-        row.predicted = tally(outputs, self._references or exact, self._limits, str(row.precision))
+        row.predicted = baseline.tally(outputs, self._references or exact, self._limits, row.precision)
         if overflow:
             matters = baseline.overflow_matters(variant.graph, self._rounding, outputs)
             (row.defects if matters else row.notes).append(overflow)
@@ -147,7 +158,7 @@ class Judge:
         if is_fp32 and roundings is None and not self._references:
             return
         against = self._references or (None if is_fp32 else fp32) or self._baseline.exact
-        row.measured = tally(outputs, against, self._limits, str(row.precision))
+        row.measured = self._baseline.tally(outputs, against, self._limits, row.precision)
         if roundings is not None:
             exact = self._baseline.exact
             predicted, depth = [tally(each, exact) for each in roundings], longest_depth(self._baseline.graph)
@@ -157,10 +168,13 @@ class Judge:
     def _run_engine(self, model: Model, variant: Variant) -> Outputs:
         built = obtain(request_for_variant(model, variant), self._baseline.listener, load=True)
         with Engine(built, model.target) as engine:
-            return [engine.run(batch) for batch in self._baseline.batches()]
+            return self._baseline.outputs_of(engine.run)
 
-
-def _nonfinite(outputs: Outputs) -> list[str]:
-    return list(
-        dict.fromkeys(name for batch in outputs for name, array in batch.items() if not np.isfinite(array).all())
-    )
+    def _nonfinite(self, outputs: Outputs) -> list[str]:
+        data, found = self._baseline.data, {}
+        for index, batch in enumerate(outputs):
+            for name, array in batch.items():
+                allows_inf = self._limits.of(str(FP32), name).allow_inf
+                if name not in found and (np.isnan(array) if allows_inf else ~np.isfinite(array)).any():
+                    found[name] = f" in {data.names[index]}" if data.from_samples else ""
+        return [f"{name}: it has non-finite values{where}" for name, where in found.items()]

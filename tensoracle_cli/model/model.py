@@ -121,6 +121,8 @@ class Model:
         if policy.path is None:
             return []
         found = [mismatch(policy.path, policy.made_for, definition.made_for, (r.pattern for r in policy.rules), "tune")]
+        if not (policy.rules or policy.made_for):
+            found.append(f"{policy.path.name} holds no layer: it has no rule under [layers]")
         if policy.precision not in (None, precision):
             found.append(f"{policy.path.name} was tuned for {policy.precision}, and is being used for {precision}")
         return list(filter(None, found))

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -11,11 +12,11 @@ from tensoracle_cli.arrays import Array
 from tensoracle_cli.declaration import EngineIO, InputShape, format_shape
 from tensoracle_cli.dtypes import is_float
 from tensoracle_cli.errors import InputError, listing
+from tensoracle_cli.events import Listener
 from tensoracle_cli.tensors.convert import conform, require_names
+from tensoracle_cli.tensors.folders import list_samples
 from tensoracle_cli.tensors.headers import TensorFile, open_tensors
 from tensoracle_cli.tensors.stored import StoredTensor
-
-_SUFFIXES = (".npy", ".npz", ".safetensors")
 
 Batch = list[tuple[str | None, TensorFile]]  # Each file, and the input that the user named for it.
 
@@ -33,6 +34,14 @@ class Data:
     def files(self) -> tuple[Path, ...]:
         return tuple(file.path for batch in self.batches for _, file in batch)
 
+    @cached_property
+    def names(self) -> list[str]:
+        return [batch[0][1].path.name for batch in self.batches]
+
+    def load(self, index: int, name: str, inputs: Collection[str]) -> Array:
+        """One input of one batch, as it is stored."""
+        return _bound(self.batches[index], inputs)[name].load()
+
     def span(self, name: str, inputs: Collection[str]) -> InputShape:
         """The narrowest profile that takes this input in every batch."""
         shapes = [_bound(batch, inputs)[name].shape for batch in self.batches]
@@ -42,7 +51,7 @@ class Data:
         return InputShape(tuple(map(min, zip(*shapes, strict=True))), largest, largest)
 
     def first_values(self, name: str, inputs: Collection[str]) -> list[int]:
-        return _bound(self.batches[0], inputs)[name].load().reshape(-1).tolist()
+        return self.load(0, name, inputs).reshape(-1).tolist()
 
     def arrays(self, io: EngineIO, profile: Mapping[str, InputShape]) -> Iterator[dict[str, Array]]:
         """One batch at a time, checked and in the network's types."""
@@ -57,23 +66,16 @@ class Data:
             yield arrays
 
 
-def open_data(inputs: Sequence[str], samples: Path | None = None) -> Data:
+def open_data(inputs: Sequence[str], samples: Path | None = None, listener: Listener | None = None) -> Data:
     if samples is None:
-        return Data([[_named_file(text) for text in inputs]] if inputs else [])
+        named = [(name, open_tensors(path, "input")) for name, path in map(split_name, inputs)]
+        return Data([named] if named else [])
     if inputs:
         raise InputError("give --input or --samples, not both")
-    return Data([[(None, open_tensors(path))] for path in sample_files(samples)], from_samples=True)
-
-
-def sample_files(folder: Path) -> list[Path]:
-    if not folder.is_dir():
-        raise InputError(f"{folder} is not a folder" if folder.exists() else f"{folder} does not exist")
-    paths = sorted(
-        path for path in folder.iterdir() if path.suffix.lower() in _SUFFIXES and not path.name.startswith(".")
-    )
-    if not paths:
-        raise InputError(f"{folder} holds no batch", hint=f"Each batch is one file: {listing(_SUFFIXES)}.")
-    return paths
+    paths, unused = list_samples(samples)
+    if unused and listener:
+        listener.warn(unused)
+    return Data([[(None, open_tensors(path, "input").unloaded("input"))] for path in paths], from_samples=True)
 
 
 def generated(io: EngineIO, profile: Mapping[str, InputShape]) -> dict[str, Array]:
@@ -89,13 +91,13 @@ def generated(io: EngineIO, profile: Mapping[str, InputShape]) -> dict[str, Arra
 GENERATED = "no --input was given, so the data is generated: floats uniform in [-1, 1], integers 1"
 
 
-def _named_file(text: str) -> tuple[str | None, TensorFile]:
+def split_name(text: str) -> tuple[str | None, Path]:
     """FILE or NAME=FILE, where either may have a = in it."""
     splits = [(text[:at], text[at + 1 :]) for at, letter in enumerate(text) if letter == "="]
     if os.path.exists(text) or not splits:
-        return None, open_tensors(Path(text))
+        return None, Path(text)
     name, file = next((split for split in splits if os.path.exists(os.path.expanduser(split[1]))), splits[0])
-    return name, open_tensors(Path(os.path.expanduser(file)))
+    return name, Path(os.path.expanduser(file))
 
 
 def _bound(batch: Batch, inputs: Collection[str]) -> dict[str, StoredTensor]:
@@ -117,7 +119,7 @@ def _offered(asked: str | None, file: TensorFile, inputs: Collection[str]) -> Ma
             raise InputError(f"{file.path} holds no array {asked!r}", hint=f"It holds: {listing(file.tensors)}.")
         return {asked: tensor}
     if only is None or (file.format != "npy" and "arr_0" not in file.tensors) or file.tensors.keys() <= set(inputs):
-        return file.tensors
+        return file.named("input", inputs)
     if len(inputs) != 1:
         raise InputError(
             f"{file.path} does not say which input it is",

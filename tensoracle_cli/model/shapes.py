@@ -1,9 +1,9 @@
 """Each input's profile: from --shape, else from the declaration, else from the data."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
-from tensoracle_cli.declaration import InputShape, format_shape
+from tensoracle_cli.declaration import InputShape, format_shape, matching
 from tensoracle_cli.errors import InputError, listing
 from tensoracle_cli.ir.graph import Graph
 from tensoracle_cli.model.samples import Data
@@ -30,11 +30,9 @@ def resolve_shapes(
     graph: Graph, flags: Mapping[str, InputShape], declared: Mapping[str, InputShape], data: Data
 ) -> Shapes:
     inputs, shapes = graph.io.inputs, Shapes()
-    for giver, given in (("--shape", flags), ("the declaration", declared)):
-        for name in given.keys() - inputs.keys():
-            raise InputError(
-                f"{giver} names {name!r}, which is not an input", hint=f"The inputs are: {listing(inputs)}."
-            )
+    for name in declared.keys() - inputs.keys():
+        raise _not_an_input("the declaration", name, inputs)
+    flags = _expanded(flags, inputs)
     for name, spec in inputs.items():
         chosen, giver = (flags[name], "--shape") if name in flags else (declared.get(name), "the declaration")
         if chosen is None and -1 not in spec.shape:
@@ -54,6 +52,25 @@ def resolve_shapes(
             )
         shapes.profile[name] = chosen
     return shapes
+
+
+def _expanded(flags: Mapping[str, InputShape], inputs: Collection[str]) -> dict[str, InputShape]:
+    """An exact name wins over a glob."""
+    found: dict[str, InputShape] = {}
+    for pattern in sorted(flags, key=inputs.__contains__):
+        if not (names := matching(pattern, inputs)):
+            raise _not_an_input("--shape", pattern, inputs)
+        # The cache's key holds the flags in no order, so their order must not matter.
+        if pattern not in inputs and (
+            name := next((n for n in names if found.get(n, flags[pattern]) != flags[pattern] and n not in flags), None)
+        ):
+            raise InputError(f"two globs of --shape give {name!r} different shapes", hint="Name that input exactly.")
+        found |= dict.fromkeys(names, flags[pattern])
+    return found
+
+
+def _not_an_input(giver: str, name: str, inputs: Collection[str]) -> InputError:
+    return InputError(f"{giver} names {name!r}, which is not an input", hint=f"The inputs are: {listing(inputs)}.")
 
 
 def shape_input_values(readback: Readback, data: Data) -> dict[str, list[int]]:

@@ -3,14 +3,17 @@
 import json
 import math
 import warnings
-from dataclasses import dataclass, field
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
 from numpy.lib import format as npy
 
 from tensoracle_cli.errors import InputError
-from tensoracle_cli.tensors.sniff import PICKLE_HINT, first_bytes, tensor_format, wrong_kind
+from tensoracle_cli.tensors import peers
+from tensoracle_cli.tensors.sniff import PICKLE_HINT, first_bytes, pytorch_hint, tensor_format, wrong_kind
 from tensoracle_cli.tensors.stored import StoredTensor, reading
 
 MAX_SAFETENSORS_HEADER = 32 << 20
@@ -41,17 +44,44 @@ class TensorFile:
     tensors: dict[str, StoredTensor]  # The one array of an npy file goes by the file's stem.
     metadata: dict[str, str] = field(default_factory=dict)
 
+    def unloaded(self, role: str) -> "TensorFile":
+        """Another tool's file is read whole. This one holds only its headers, and reads it again for its values."""
+        path = self.path
 
-def open_tensors(path: Path) -> TensorFile:
-    """The format comes from the contents, not from the file's name."""
+        def decode(name: str) -> bytes:
+            return open_tensors(path, role).tensors[name].load().tobytes()
+
+        lazy = {name: replace(each, decode=partial(decode, name)) for name, each in self.tensors.items() if each.decode}
+        return replace(self, tensors=self.tensors | lazy)
+
+    def named(self, role: str, names: Collection[str]) -> dict[str, StoredTensor]:
+        """ONNX's test data may leave its tensors unnamed, and then goes by position: input_0, input_1."""
+        known = {f"{role}_{at}": name for at, name in enumerate(names)} if self.format == "onnx" else {}
+        return {name if name in names else known.get(name, name): tensor for name, tensor in self.tensors.items()}
+
+
+def open_tensors(path: Path, role: str | None = None) -> TensorFile:
+    """The format comes from the contents, not from the file's name, but for ONNX's .pb, which has no mark.
+
+    With a `role`, "input" or "output", other tools' files are read too, and ONNX's folders that hold both.
+    """
+    if role and path.is_dir() and (files := peers.data_set_files(path, role)):
+        tensors = {name: tensor for file in files for name, tensor in peers.read_pb(file).items()}
+        if len(tensors) < len(files):
+            raise InputError(f"two tensors in {path} have one name")
+        return TensorFile(path, "onnx", tensors)
     head = first_bytes(path)
     kind = tensor_format(head)
+    if kind is None and role and path.suffix.lower() == ".pb":
+        return TensorFile(path, "onnx", peers.read_pb(path))
+    if kind is None and role and head.lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n")[:1] in (b"{", b"["):
+        return TensorFile(path, "json", peers.read_json(path, npy_header))
     if kind is None:
         raise wrong_kind(path, head, "a tensor file")
     with reading(path), path.open("rb") as file:
         size = path.stat().st_size
         if kind == "npy":
-            return TensorFile(path, kind, {path.stem: _npy(path, file, size)})
+            return TensorFile(path, kind, {path.stem: npy_header(path, file, size)})
         if kind == "npz":
             return TensorFile(path, kind, _npz(path, file, size))
         return _safetensors(path, file, size)
@@ -67,7 +97,7 @@ def _checked_shape(where: str, shape: Any) -> tuple[int, ...]:
     return tuple(shape)
 
 
-def _npy(path: Path, file: IO[bytes], size: int, member: str | None = None) -> StoredTensor:
+def npy_header(path: Path, file: IO[bytes], size: int, member: str | None = None) -> StoredTensor:
     where = f"{member} in {path}" if member else str(path)
     major, _ = npy.read_magic(file)
     width = 2 if major == 1 else 4
@@ -101,7 +131,7 @@ def _npz(path: Path, file: IO[bytes], size: int) -> dict[str, StoredTensor]:
     with zipfile.ZipFile(file) as archive:
         members = [member for member in archive.infolist() if not member.is_dir()]
         if any(member.filename.endswith(".pkl") for member in members):
-            raise InputError(f"{path} is a PyTorch checkpoint, which is a pickle", hint=PICKLE_HINT)
+            raise InputError(f"{path} is a PyTorch checkpoint, which is a pickle", hint=pytorch_hint(path))
         if len(members) > MAX_NPZ_TENSORS:
             raise InputError(f"{path} holds {len(members):,} arrays; the limit is {MAX_NPZ_TENSORS:,}")
         expanded = sum(member.file_size for member in members)
@@ -120,7 +150,7 @@ def _npz(path: Path, file: IO[bytes], size: int) -> dict[str, StoredTensor]:
             if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
                 raise InputError(f"{path} uses a compression that NumPy does not write")
             with archive.open(member) as entry:
-                tensors[name] = _npy(path, entry, member.file_size, member.filename)
+                tensors[name] = npy_header(path, entry, member.file_size, member.filename)
         return tensors
 
 

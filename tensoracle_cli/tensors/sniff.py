@@ -1,5 +1,6 @@
 """Telling what a file really is from its first bytes."""
 
+import shlex
 from pathlib import Path
 
 from tensoracle_cli.errors import InputError
@@ -7,6 +8,15 @@ from tensoracle_cli.files import require_file, unreadable
 
 PICKLE_HINT = "Nothing is ever unpickled. Save the tensors as safetensors or npz."
 _FORMATS = "Tensors are read from .npy, .npz and .safetensors files."
+
+
+def pytorch_hint(path: Path) -> str:
+    script = (
+        "import sys, torch; from safetensors.torch import save_file; t = torch.load(sys.argv[1], weights_only=True); "
+        "t = t if isinstance(t, dict) else dict(x=t); save_file({k: v.contiguous() for k, v in t.items()}, sys.argv[2])"
+    )
+    paths = shlex.join(map(str, (path, path.with_suffix(".safetensors"))))
+    return f'Nothing is ever unpickled. To save its tensors as safetensors, run:  python -c "{script}" {paths}'
 
 
 def first_bytes(path: Path) -> bytes:
@@ -42,7 +52,9 @@ def wrong_kind(path: Path, head: bytes, wanted: str, hint: str = _FORMATS) -> In
     if text.startswith((b"<!doctype", b"<html", b"<head", b"<body", b"<?xml")):
         return InputError(f"{path} is an HTML page, not {wanted}", hint="The download failed or needs a login.")
     if head[:1] == b"\x80" and head[1:2] in (b"\x02", b"\x03", b"\x04", b"\x05"):
-        return InputError(f"{path} is a Python pickle, such as a PyTorch checkpoint, not {wanted}", hint=PICKLE_HINT)
+        return InputError(
+            f"{path} is a Python pickle, such as a PyTorch checkpoint, not {wanted}", hint=pytorch_hint(path)
+        )
     kinds = {b"GGUF": "a GGUF file", b"\x89HDF": "an HDF5 file", b"\x1f\x8b": "a gzip archive", b"{": "a JSON file"}
     kind = next((kind for magic, kind in kinds.items() if head.startswith(magic)), None)
     if is_plan(head):

@@ -1,7 +1,8 @@
 """A tensor in a file, known by its header until someone asks for the values."""
 
+import io
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,6 +26,7 @@ class StoredTensor:
     member: str | None = None  # The entry of an npz archive; `offset` then counts from its start.
     fortran_order: bool = False
     swapped: bool = False
+    decode: Callable[[], bytes] | None = None  # Gives the values, where they do not lie in the file as they are.
 
     @property
     def size(self) -> int:
@@ -39,7 +41,9 @@ class StoredTensor:
     def opened(self) -> Iterator[Any]:
         """The file, positioned at the first value."""
         with reading(self.path):
-            if self.member is None:
+            if self.decode:
+                yield io.BytesIO(self.decode())
+            elif self.member is None:
                 with self.path.open("rb", buffering=0) as file:
                     file.seek(self.offset)
                     yield file

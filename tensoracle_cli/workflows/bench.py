@@ -10,7 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from tensoracle_cli.arrays import Array
-from tensoracle_cli.comparison.verdict import tally
+from tensoracle_cli.comparison.regression import Change, Earlier
+from tensoracle_cli.comparison.tally import tally
 from tensoracle_cli.declaration import InputShape, Shape, format_shape
 from tensoracle_cli.engine.profiling import Kernel, profile
 from tensoracle_cli.engine.runner import Runner
@@ -21,6 +22,7 @@ from tensoracle_cli.model.cached_plans import obtain, request_for_variant
 from tensoracle_cli.model.engines import load_plan
 from tensoracle_cli.model.judging import is_skippable
 from tensoracle_cli.model.model import Model, Variant
+from tensoracle_cli.model.records import Record, record_of
 from tensoracle_cli.model.samples import GENERATED, Data, generated
 from tensoracle_cli.model.source import Device, Source, choose_device
 from tensoracle_cli.passes.formats import FAST_FORMS, PASS_DEFAULT, faster_forms
@@ -65,6 +67,13 @@ class Benched:
     skipped: dict[AnyPrecision, str] = field(default_factory=dict)
     errors: dict[AnyPrecision, TensoracleError] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    gpu: str = ""
+    record: Record | None = None
+    changes: dict[AnyPrecision, Change] = field(default_factory=dict)  # In GPU time, since an earlier result.
+
+    @property
+    def passed(self) -> bool | None:
+        return not any(change.regressed for change in self.changes.values()) if self.changes else None
 
     @property
     def error(self) -> TensoracleError | None:
@@ -80,9 +89,13 @@ def bench(
     listener: Listener,
     *,
     kernels: bool = False,
+    earlier: Earlier | None = None,
 ) -> Benched:
     target = source.target()
     benched = Benched(source.recipe, choose_device("gpu", target, [*asked, FP16]), iterations)
+    benched.gpu = target.require_gpu().name
+    if earlier:
+        earlier.require_same("another kind of GPU", "gpu", now=benched.gpu)
     model = Model(source, target, data)
     timer, placed = _Timer(model, warmup, iterations, listener, kernels), []
     for precision in dict.fromkeys(_precisions(model, asked)):
@@ -104,7 +117,23 @@ def bench(
     _compare_times(benched.measured)
     advice = (*_slower(benched.measured), faster_forms(placed), _wide_range(timer.ranges, benched.shapes))
     benched.notes = list(filter(None, (*advice, None if data else GENERATED)))
+    benched.record = record_of("bench", model, [timer.inputs])
+    if earlier:
+        hold_against(earlier, benched)
     return benched
+
+
+def hold_against(earlier: Earlier, benched: Benched) -> None:
+    assert benched.record
+    earlier.require_same("other data", "digests", "data", now=benched.record.digests["data"])
+    for precision, row in benched.measured.items():
+        if (old := earlier.number("precisions", str(precision), "gpu", "median_ms")) is None:
+            benched.notes.append(f"{earlier.path} has no time for {precision}")
+        else:
+            benched.changes[precision] = earlier.change(None, "GPU ms", old, row.gpu.median_ms)
+    for precision, reason in benched.skipped.items():
+        if earlier.at("precisions", str(precision)):
+            benched.errors[precision] = InputError(f"{earlier.path} has {precision}, which is now skipped: {reason}")
 
 
 def _precisions(model: Model, asked: Sequence[AnyPrecision]) -> list[AnyPrecision]:

@@ -2,18 +2,22 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 from tensoracle_cli.comparison.limits import Limits
+from tensoracle_cli.comparison.regression import Earlier
 from tensoracle_cli.comparison.verdict import overall, pair_names
 from tensoracle_cli.errors import InputError, TensoracleError, listing
 from tensoracle_cli.events import Listener
 from tensoracle_cli.ir.precision import FP16, FP32, AnyPrecision, Precision
-from tensoracle_cli.model.baseline import Baseline, Outputs
+from tensoracle_cli.model.baseline import Baseline
 from tensoracle_cli.model.judging import Judge, Row
+from tensoracle_cli.model.records import Record, record_of
 from tensoracle_cli.model.samples import GENERATED, Data
 from tensoracle_cli.model.source import Device, Source, choose_device
 from tensoracle_cli.passes.formats import parse_precision
+from tensoracle_cli.tensors.stored import StoredTensor
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,8 @@ class Checked:
     rows: list[Row]
     notes: list[str]
     limits_given: bool
+    record: Record
+    earlier: Earlier | None
 
     @property
     def passed(self) -> bool | None:
@@ -45,6 +51,7 @@ def check(
     device: str,
     rounding: str,
     listener: Listener,
+    earlier: Earlier | None = None,
 ) -> Checked:
     target = source.target()
     chosen = choose_device(device, target, [FP16])  # Every GPU in the table has fp16.
@@ -54,9 +61,13 @@ def check(
         target.require(required)
     baseline = Baseline(source, data, listener)
     outputs = list(baseline.plain.graph.outputs)
-    limits.require_outputs(outputs)
+    baseline.require_usable(limits)
     references = baseline.references(reference) if reference else None
     notes = _notes(baseline, references, limits)
+    loaded = ({name: tensor.load() for name, tensor in each.items()} for each in references or ())
+    record = record_of("check", baseline.model, chain(baseline.batches(), loaded), limits.masks)
+    if earlier:
+        earlier.require_same("other data, references or masks", "digests", "data", now=record.digests["data"])
     precisions = list(dict.fromkeys(_precisions(baseline, asked, limited, limits)))
     if precisions != [FP32]:
         baseline.model.require_rules_match(baseline.plain.definition)
@@ -67,13 +78,30 @@ def check(
     listener.progress("checking", len(precisions), len(precisions))
     if FP32 not in precisions and (fp32 := judge.faulty_fp32()):
         rows.insert(0, fp32)
-    checked = Checked(source.recipe, chosen, reference, rounding, outputs, rows, notes, bool(limits))
+    if earlier:
+        for row in rows:
+            _hold_against(earlier, row)
+    checked = Checked(source.recipe, chosen, reference, rounding, outputs, rows, notes, bool(limits), record, earlier)
     if checked.error and not any(row.judged for row in rows):
         raise checked.error
     return checked
 
 
-def _notes(baseline: Baseline, references: Outputs | None, limits: Limits) -> list[str]:
+def _hold_against(earlier: Earlier, row: Row) -> None:
+    """Like with like: a measured error only against a measured one."""
+    name = str(row.precision)
+    side = "measured" if row.measured and earlier.at("precisions", name, "measured") else "predicted"
+    if row.judged:
+        row.changes = list(earlier.errors(name, side, getattr(row, side) or {}))
+        if lacking := [output for output in row.judged if all(each.output != output for each in row.changes)]:
+            row.notes.append(f"{earlier.path} has no error to compare with for: {listing(lacking)}")
+        elif side != row.basis:
+            row.notes.append(f"{earlier.path} has nothing measured, so the predicted errors were compared")
+    elif row.skipped and earlier.at("precisions", name, "predicted"):
+        row.error, row.skipped = InputError(f"{earlier.path} has {name}, which is now skipped: {row.skipped}"), None
+
+
+def _notes(baseline: Baseline, references: list[dict[str, StoredTensor]] | None, limits: Limits) -> list[str]:
     notes = [GENERATED] if baseline.is_generated else []
     if baseline.is_as_written and not references:
         notes.append(
@@ -84,12 +112,12 @@ def _notes(baseline: Baseline, references: Outputs | None, limits: Limits) -> li
     return notes
 
 
-def _unreferenced(baseline: Baseline, references: Outputs, limits: Limits) -> list[str]:
+def _unreferenced(baseline: Baseline, references: list[dict[str, StoredTensor]], limits: Limits) -> list[str]:
     """The outputs that the reference lacks. One that has a limit of its own must not go unjudged."""
     outputs = baseline.plain.graph.outputs
     paired = {name for batch in references for name in pair_names(outputs, batch).values()}
-    for _, name in limits.tables:
-        if name is not None and name not in paired:
+    for name in limits.named_outputs(outputs):
+        if name not in paired:
             raise InputError(f"{limits.path} sets limits for {name!r}, but the reference does not have it")
     return [name for name in outputs if name not in paired]
 

@@ -1,17 +1,25 @@
-"""`compare`: two files of arrays, streamed."""
+"""`compare`: two files of arrays, or two folders of them, streamed."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from difflib import SequenceMatcher
+from functools import partial
 from pathlib import Path
 
-from tensoracle_cli.comparison import streaming, verdict
-from tensoracle_cli.comparison.limits import Limit, Limits
-from tensoracle_cli.comparison.metrics import Accumulator, shape_problem
-from tensoracle_cli.comparison.verdict import Verdict
-from tensoracle_cli.errors import InputError
+from tensoracle_cli.arrays import Array
+from tensoracle_cli.comparison.limits import Limits
+from tensoracle_cli.comparison.tally import Sample, Tally
+from tensoracle_cli.comparison.verdict import Verdict, overall
+from tensoracle_cli.errors import InputError, listing
+from tensoracle_cli.events import Listener
 from tensoracle_cli.ir.precision import AnyPrecision, OtherPrecision
-from tensoracle_cli.passes.formats import precision_names
+from tensoracle_cli.model.samples import split_name
+from tensoracle_cli.passes.formats import PRECISIONS, precision_names
+from tensoracle_cli.tensors.folders import is_data_set, list_samples, partners
 from tensoracle_cli.tensors.headers import open_tensors
 from tensoracle_cli.tensors.stored import StoredTensor
+
+Tensors = dict[str, StoredTensor]
 
 
 @dataclass(frozen=True)
@@ -21,42 +29,93 @@ class Compared:
     outputs: dict[str, Verdict]
     not_compared: list[str]  # Arrays that only the candidate has.
     limits_given: bool
+    samples: int | None = None  # For two folders.
 
     @property
     def passed(self) -> bool | None:
-        return verdict.overall(output.passed for output in self.outputs.values())
+        return overall(output.passed for output in self.outputs.values())
 
 
 def compare(
-    candidate: Path, reference: Path, limits: Limits, precision: AnyPrecision | None = None, *, histogram: bool = False
+    candidate: Path,
+    reference: Path,
+    limits: Limits,
+    precision: AnyPrecision | None = None,
+    listener: Listener | None = None,
+    *,
+    histogram: bool = False,
 ) -> Compared:
-    ours, theirs = open_tensors(candidate), open_tensors(reference)
+    listener = listener or Listener()
+    _require_known_precisions(limits, precision, listener)
+    are_folders = [path.is_dir() and not is_data_set(path) for path in (candidate, reference)]
+    if are_folders[0] != are_folders[1]:
+        raise InputError(f"of {candidate} and {reference}, just one is a folder of samples")
+    pairs = list(_paired_files(candidate, reference, listener)) if any(are_folders) else [(candidate, reference)]
+    if any(limit.per_sample for limit in (limits.flags, *limits.tables.values())) and not any(are_folders):
+        listener.warn("two files are one sample, so --per-sample changes nothing")
+    tally = Tally(limits, str(precision) if precision else None, histogram=histogram)
+    for done, (ours, theirs) in enumerate(pairs):
+        listener.progress("comparing", done, len(pairs))
+        sample = Sample(theirs.name if any(are_folders) else None, partial(_mask, theirs))
+        tally.add(*_under_one_name(ours, theirs, in_folder=any(are_folders)), sample)
+    listener.progress("comparing", len(pairs), len(pairs))
+    limits.named_outputs(outputs := tally.verdicts())
+    not_compared = [name for name in tally.unreferenced if name not in outputs]
+    return Compared(candidate, reference, outputs, not_compared, bool(limits), len(pairs) if any(are_folders) else None)
+
+
+def _require_known_precisions(limits: Limits, precision: AnyPrecision | None, listener: Listener) -> None:
+    """Either slip would leave the general limits in force. With no recipe at hand, another name may be its own."""
+    if precision is None:
+        if limits.precisions:
+            listener.warn(f"the [precision] tables of {limits.path} apply only with --precision")
+        return
+    asked, hint = str(precision), f"The precisions are: {precision_names()}."
+    if isinstance(precision, OtherPrecision) and asked not in limits.precisions:
+        raise InputError(f"unknown precision {asked!r}", hint=hint)
+    for name in (name for name in limits.precisions if name not in PRECISIONS and name != asked):
+        is_near = sorted(name.lower()) == sorted(asked) or SequenceMatcher(None, name.lower(), asked).ratio() >= 0.75
+        if name.lower() in PRECISIONS or (is_near and abs(len(name) - len(asked)) <= 1):
+            raise InputError(f"{limits.path} sets limits for the unknown precision {name!r}", hint=hint)
+        listener.warn(f"[precision.{name}] of {limits.path} is taken for a recipe's own precision, and is not used")
+
+
+def _paired_files(candidate: Path, reference: Path, listener: Listener) -> Iterator[tuple[Path, Path]]:
+    ours, theirs = list_samples(candidate), list_samples(reference)
+    found = partners(theirs.samples, ours.samples)
+    if missing := [sample.name for sample, partner in found.items() if partner is None]:
+        raise InputError(f"{candidate} has no file for these samples of {reference}: {listing(missing)}")
+    extra = [sample.name for sample in ours.samples if sample not in found.values()]
+    for warning in (ours.unused, theirs.unused, extra and f"not compared, as {reference} lacks them: {listing(extra)}"):
+        if warning:
+            listener.warn(warning)
+    return ((partner, sample) for sample, partner in found.items() if partner)
+
+
+def _under_one_name(candidate: Path, reference: Path, *, in_folder: bool) -> tuple[Tensors, Tensors]:
+    """One array on each side pairs whatever the names. An npy file's has none of its own, so it takes its partner's."""
+    ours, theirs = open_tensors(candidate, "output"), open_tensors(reference, "output")
     if not theirs.tensors:
         raise InputError(f"{reference} holds no arrays")
-    if (
-        isinstance(precision, OtherPrecision) and precision.name not in limits.precisions
-    ):  # It would get general limits.
-        raise InputError(f"unknown precision {precision.name!r}", hint=f"The precisions are: {precision_names()}.")
-    pairs = verdict.pair_names(ours.tensors, theirs.tensors)
-    # An npy file's array has no name of its own, so it goes by its partner's.
-    shown = {
-        name: partner if theirs.format == "npy" != ours.format and partner else name for name, partner in pairs.items()
-    }
-    limits.require_outputs(list(shown.values()))
-    outputs = {}
-    for name, partner in pairs.items():
-        limit = limits.of(str(precision) if precision else None, shown[name])
-        if partner is None:
-            outputs[shown[name]] = verdict.unpaired(verdict.missing_problem(ours.tensors), limit)
-        else:
-            outputs[shown[name]] = _judged(ours.tensors[partner], theirs.tensors[name], limit, histogram)
-    paired = set(pairs.values())
-    return Compared(candidate, reference, outputs, [name for name in ours.tensors if name not in paired], bool(limits))
+    if len(ours.tensors) != 1 or len(theirs.tensors) != 1:
+        named = theirs.named("output", ours.tensors)
+        return ours.named("output", named), named
+    (name,) = (ours if theirs.format == "npy" != ours.format else theirs).tensors
+    name = "output" if in_folder and theirs.format == ours.format == "npy" else name
+    return dict.fromkeys([name], *ours.tensors.values()), dict.fromkeys([name], *theirs.tensors.values())
 
 
-def _judged(candidate: StoredTensor, reference: StoredTensor, limit: Limit, histogram: bool) -> Verdict:
-    if problem := shape_problem(candidate.shape, reference.shape):
-        return verdict.unpaired(problem, limit)
-    accumulator = Accumulator(limit.atol, limit.rtol, histogram=histogram)
-    streaming.accumulate(accumulator, candidate, reference)
-    return verdict.judge(accumulator, limit)
+def _mask(reference: Path, text: str) -> Array:
+    """FILE or NAME=FILE. A folder has a file for each sample."""
+    name, path = split_name(text)
+    if path.is_dir() and not is_data_set(path):
+        if (partner := partners([reference], list_samples(path).samples)[reference]) is None:
+            raise InputError(f"{path} has no mask for {reference.name}")
+        path = partner
+    tensors = open_tensors(path, "input").tensors
+    if name not in tensors and (name is not None or len(tensors) != 1):
+        raise InputError(
+            f"{path} does not say which array is the mask" if name is None else f"{path} holds no array {name!r}",
+            hint=f"Write --mask NAME=FILE. It holds: {listing(tensors)}.",
+        )
+    return tensors[name or next(iter(tensors))].load()

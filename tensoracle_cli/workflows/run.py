@@ -1,12 +1,14 @@
-"""`run`: one inference, on the GPU or on the oracle, written to a file."""
+"""`run`: inference on the GPU or on the oracle, written to a file, or to a file for each sample."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from tensoracle_cli.arrays import Array
+from tensoracle_cli.declaration import EngineIO, InputShape
 from tensoracle_cli.engine.runner import Runner
 from tensoracle_cli.engine.target import Target
 from tensoracle_cli.errors import InputError, UnsupportedError
@@ -18,17 +20,29 @@ from tensoracle_cli.model.cached_plans import obtain, request_for
 from tensoracle_cli.model.engines import Engine, load_plan
 from tensoracle_cli.model.samples import Data
 from tensoracle_cli.model.source import Device, Source, choose_device, oracle_because
+from tensoracle_cli.tensors.folders import stem_of
 from tensoracle_cli.tensors.write import require_format, write_tensors
 
 
 @dataclass(frozen=True)
-class Ran:
+class Opened:
+    """Something that is ready to run."""
+
     device: Device
     precision: str | None  # Its name. None for another tool's plan.
-    outputs: Mapping[str, Array]
-    path: Path
+    io: EngineIO
+    profile: Mapping[str, InputShape]
+    run: Callable[[Mapping[str, Array]], Mapping[str, Array]]
     cache: str | None = None
     key: str | None = None
+
+
+@dataclass(frozen=True)
+class Ran:
+    opened: Opened
+    outputs: Mapping[str, Array]  # Of the last sample.
+    path: Path
+    files: list[Path]
 
 
 def run(
@@ -40,30 +54,52 @@ def run(
     rounding: str,
     listener: Listener,
 ) -> Ran:
-    require_format(path)
-    if plan_files.looks_like_plan(source.recipe):
-        ran = _run_plan(source, precision, data, path, device)
-    else:
-        ran = _run_recipe(source, precision, data, path, device, rounding, listener)
-    for name, array in ran.outputs.items():
-        if array.dtype.kind == "f" and (count := array.size - np.count_nonzero(np.isfinite(array))):
-            listener.warn(f"output {name!r} has {count:,} non-finite values")
-    write_tensors(path, ran.outputs)
-    return ran
+    is_plan = plan_files.looks_like_plan(source.recipe)
+    files = _destinations(path, data, (*((source.recipe,) if is_plan else source.files()), *data.files()))
+    with ExitStack() as stack:
+        if is_plan:
+            opened = _open_plan(source, precision, device, stack)
+        else:
+            opened = _open_model(source, precision, data, device, rounding, listener, stack)
+        require_format(files[0], opened.io.outputs)
+        for done, (inputs, file) in enumerate(zip(data.arrays(opened.io, opened.profile), files, strict=True)):
+            listener.progress("running", done, len(files))
+            outputs, where = opened.run(inputs), f" for {data.names[done]}" if data.from_samples else ""
+            for name, array in outputs.items():
+                if array.dtype.kind == "f" and (count := array.size - np.count_nonzero(np.isfinite(array))):
+                    listener.warn(f"output {name!r} has {count:,} non-finite values{where}")
+            file.parent.mkdir(exist_ok=True)
+            write_tensors(file, outputs)
+        listener.progress("running", len(files), len(files))
+    return Ran(opened, outputs, path, files)
 
 
-def _run_recipe(
+def _destinations(path: Path, data: Data, sources: tuple[Path, ...]) -> list[Path]:
+    if not data.from_samples:
+        require_format(path)
+        require_writable(path, sources=sources)
+        return [path]
+    files = {sample: path / f"{stem_of(sample)}.npz" for sample in data.files()}
+    if len(set(files.values())) < len(files):
+        raise InputError("two samples differ only in their endings, so their outputs would share a file")
+    if path.exists() and (not path.is_dir() or any(path.samefile(sample.parent) for sample in files)):
+        raise InputError(f"with --samples, -o is a folder other than the samples' own, which {path} is not")
+    for each in files.values() if path.exists() else [path]:
+        require_writable(each, sources=sources if each.exists() else ())
+    return list(files.values())
+
+
+def _open_model(
     source: Source,
     precision: AnyPrecision | None,
     data: Data,
-    path: Path,
     asked: str,
     rounding: str,
     listener: Listener,
-) -> Ran:
+    stack: ExitStack,
+) -> Opened:
     target = source.target()
     device = choose_device(asked, target, [precision or FP32])
-    require_writable(path, sources=(*source.files(), *data.files()))
     if device.kind == "gpu":
         try:
             built = obtain(request_for(source, target, precision, data), listener, load=True)
@@ -72,45 +108,44 @@ def _run_recipe(
                 raise
             device = oracle_because(error)
         else:
-            manifest = built.entry.manifest
-            require_format(path, manifest.io.outputs)
-            (inputs,) = data.arrays(manifest.io, manifest.profile)
-            with Engine(built, target) as engine:
-                return Ran(device, manifest.precision, engine.run(inputs), path, engine.cache, engine.key)
-    return _run_oracle(source, target, precision, data, path, device, rounding, listener)
+            manifest, engine = built.entry.manifest, stack.enter_context(Engine(built, target))
+            return Opened(
+                device, manifest.precision, manifest.io, manifest.profile, engine.run, engine.cache, engine.key
+            )
+    return _open_oracle(source, target, precision, data, device, rounding, listener)
 
 
-def _run_oracle(
+def _open_oracle(
     source: Source,
     target: Target,
     precision: AnyPrecision | None,
     data: Data,
-    path: Path,
     device: Device,
     rounding: str,
     listener: Listener,
-) -> Ran:
+) -> Opened:
     from tensoracle_cli.model.model import Model
     from tensoracle_cli.oracle.evaluate import Oracle
 
     variant = Model(source, target, data).at(precision)
     if target.asked_sm:
         target.require(variant.needs)
-    require_format(path, variant.graph.outputs)
-    (inputs,) = data.arrays(variant.graph.io, variant.definition.shapes.profile)
     oracle = Oracle(variant.graph, rounding)
-    outputs = oracle.run(inputs)
-    for warning in (*variant.warnings, *filter(None, [oracle.first_overflow()])):
-        listener.warn(warning)
-    return Ran(device, str(variant.precision), outputs, path)
+
+    def evaluate(inputs: Mapping[str, Array]) -> Mapping[str, Array]:
+        outputs = oracle.run(inputs)
+        for warning in (*variant.warnings, *filter(None, [oracle.first_overflow()])):
+            listener.warn(warning)
+        return outputs
+
+    return Opened(device, str(variant.precision), variant.graph.io, variant.definition.shapes.profile, evaluate)
 
 
-def _run_plan(source: Source, precision: AnyPrecision | None, data: Data, path: Path, device: str) -> Ran:
+def _open_plan(source: Source, precision: AnyPrecision | None, device: str, stack: ExitStack) -> Opened:
     if source.weights or source.shapes or source.settings or source.keep or source.policy or source.sm:
         raise InputError("a plan is already built, so it takes no WEIGHTS, --shape, --set, --keep, --policy or --sm")
     if source.sums is not Float.FP32:
         raise InputError("a plan is already built, so it takes no --accumulate")
-    require_writable(path, sources=(source.recipe, *data.files()))
     plan = plan_files.read_plan(source.recipe)
     built_at = plan.manifest.precision if plan.manifest else None
     if precision is not None and str(precision) != built_at:
@@ -119,7 +154,5 @@ def _run_plan(source: Source, precision: AnyPrecision | None, data: Data, path: 
         raise UnsupportedError("the oracle cannot run a plan", hint="Give it the recipe or the ONNX file.")
     target = plan_files.target_for(plan, source.library, allow_untested=source.allow_untested_sm)
     loaded = load_plan(plan.content, target, None)
-    require_format(path, loaded.io.outputs)
-    (inputs,) = data.arrays(loaded.io, loaded.profile)
-    with Runner(loaded) as runner:
-        return Ran(choose_device("gpu", target, []), built_at, runner.run(inputs), path)
+    runner = stack.enter_context(Runner(loaded))
+    return Opened(choose_device("gpu", target, []), built_at, loaded.io, loaded.profile, runner.run)

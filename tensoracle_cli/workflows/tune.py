@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tensoracle_cli.calibration.search import Trial, search
 from tensoracle_cli.comparison.limits import Limits
-from tensoracle_cli.comparison.verdict import Verdict, overall, tally
+from tensoracle_cli.comparison.verdict import Verdict, overall
 from tensoracle_cli.errors import InputError, UnsupportedError
 from tensoracle_cli.events import Listener
 from tensoracle_cli.files import require_writable, write_whole
@@ -53,7 +53,7 @@ def tune(
     device = choose_device(asked, source.target(), [precision])
     require_writable(path, sources=(*source.files(), *data.files(), *filter(None, [limits.path])))
     baseline = Baseline(source, data, listener)
-    limits.require_outputs(baseline.graph.outputs)
+    baseline.require_usable(limits)
     if not any(limits.of(str(precision), name) for name in baseline.graph.outputs):
         raise UnsupportedError(f"none of the limits applies to {precision}")
     narrow = baseline.at(precision)
@@ -143,7 +143,7 @@ class _Trials:
         graph = baseline.model.holding(rules).at(precision).graph
         oracle = Oracle(graph, self._rounding)
         outputs = baseline.evaluate(oracle)
-        verdicts = self.verdicts[frozenset(rules)] = tally(outputs, baseline.exact, self._limits, str(precision))
+        verdicts = self.verdicts[frozenset(rules)] = baseline.tally(outputs, baseline.exact, self._limits, precision)
         errors = [verdict.comparison.relative_l2_error for verdict in verdicts.values() if verdict.limit]
         passed = overall(verdict.passed for verdict in verdicts.values())
         if passed and oracle.first_overflow():

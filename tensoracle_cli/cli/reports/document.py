@@ -28,13 +28,22 @@ class Table(NamedTuple):
 
 
 class Plot(NamedTuple):
-    """Drawn in HTML alone. A point is (label, x, y); bars ignore x."""
+    """Drawn in HTML alone. A point is (label, x, y); bars ignore x. Under `limits`, x is 1 where y has failed."""
 
-    kind: Literal["histogram", "bars", "scatter"]
+    kind: Literal["histogram", "bars", "scatter", "limits"]
     title: str
     points: Sequence[tuple[str, float, float]]
     x_label: str = ""
     y_label: str = ""
+
+
+class Fold(NamedTuple):
+    """Details, which HTML folds away."""
+
+    title: str
+    lines: Sequence[Line]
+    plots: Sequence[Plot] = ()
+    tone: Tone = "plain"
 
 
 class Case(NamedTuple):
@@ -45,13 +54,19 @@ class Case(NamedTuple):
     status: str
     message: str
     details: str = ""
+    advice: Sequence[str] = ()
 
 
 class Document(NamedTuple):
     title: str
-    blocks: Sequence[Line | Table]
+    blocks: Sequence[Line | Table | Fold]
     plots: Sequence[Plot] = ()
     cases: Sequence[Case] = ()
+    verdict: Line | None = None  # Last on a terminal, and first on a page.
+
+    def flat(self) -> list[Line | Table]:
+        blocks = [each for block in self.blocks for each in (block.lines if isinstance(block, Fold) else [block])]
+        return [*blocks, *filter(None, [self.verdict])]
 
 
 def printable(text: str) -> str:

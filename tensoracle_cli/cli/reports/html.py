@@ -6,7 +6,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
 
 from tensoracle_cli.cli.reports import plots
-from tensoracle_cli.cli.reports.document import TONES, Document, Line, cell_lines, printable
+from tensoracle_cli.cli.reports.document import TONES, Document, Fold, Line, cell_lines, printable
 
 
 def _shown(value: object) -> object:
@@ -26,6 +26,7 @@ def render(document: Document) -> str:
     )
     environment.filters["lines"] = cell_lines
     environment.tests["line"] = lambda block: isinstance(block, Line)
-    drawings = filter(None, map(plots.draw, document.plots))
+    environment.tests["fold"] = lambda block: isinstance(block, Fold)
+    environment.filters["drawn"] = lambda given: list(filter(None, map(plots.draw, given)))
     page = environment.get_template("page.html.jinja")
-    return page.render(title=document.title, blocks=document.blocks, drawings=drawings, tones=TONES)
+    return page.render(document=document, tones=TONES)

@@ -19,7 +19,9 @@ def render(document: Document) -> str:
         element = ElementTree.SubElement(suite, "testcase", classname=printable(case.group), name=printable(case.name))
         if case.status != "passed":
             kind = {"failed": "failure", "error": "error"}.get(case.status, "skipped")
-            ElementTree.SubElement(element, kind, message=printable(case.message))
+            result = ElementTree.SubElement(element, kind, message=printable(case.message))
+            if kind != "skipped":  # GitLab shows the body, and not the message.
+                result.text = "\n".join(map(printable, filter(None, (case.message, case.details, *case.advice))))
         ElementTree.SubElement(element, "system-out").text = printable(case.details)
     ElementTree.indent(root)
     return f'<?xml version="1.0" encoding="utf-8"?>\n{ElementTree.tostring(root, encoding="unicode")}\n'

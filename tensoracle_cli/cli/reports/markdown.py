@@ -14,7 +14,7 @@ def _escaped(text: str) -> str:
 
 
 def render(document: Document) -> str:
-    blocks = [_line(block) if isinstance(block, Line) else _table(block) for block in document.blocks]
+    blocks = [_line(block) if isinstance(block, Line) else _table(block) for block in document.flat()]
     return "\n\n".join([f"## {_escaped(document.title)}", *blocks]) + "\n"
 
 

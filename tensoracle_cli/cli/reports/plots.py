@@ -46,6 +46,7 @@ class Rule(NamedTuple):
     y1: float
     x2: float
     y2: float
+    kind: str = ""
 
 
 class Bar(NamedTuple):
@@ -54,6 +55,7 @@ class Bar(NamedTuple):
     width: float
     height: float
     tip: str
+    tone: str = ""
 
 
 class Label(NamedTuple):
@@ -110,6 +112,22 @@ def _bars(plot: Plot) -> Drawing:
     return drawing
 
 
+def _limits(plot: Plot) -> Drawing:
+    """Each label is above its bar, so that it suits a narrow page. `y_label` names the line at 1, if there is one."""
+    width, pitch = 440, 34
+    values = [value for _, _, value in plot.points]
+    x = _log_axis([*values, *([1.0] if plot.y_label else [])], 16, width - _RIGHT)
+    drawing = _frame(plot._replace(y_label=""), x, None, width, _TOP + pitch * len(values) + _BOTTOM + 6)
+    for row, (name, failed, value) in enumerate(plot.points):
+        top, tip = _TOP + row * pitch, f"{name}: {figure(value)}"
+        drawing.labels.append(Label(20, top + 14, tip if len(tip) <= 60 else f"…{tip[-59:]}", "start"))
+        drawing.bars.append(Bar(16, top + 19, x.place(value) - 16, 11, tip, "bad" if failed else ""))
+    if plot.y_label:
+        drawing.rules.append(Rule(x.place(1), _TOP, x.place(1), drawing.height - _BOTTOM, "limit"))
+        drawing.labels.append(Label(x.place(1), _TOP - 3, plot.y_label))
+    return drawing
+
+
 def _scatter(plot: Plot) -> Drawing:
     x = _linear_axis([across for _, across, _ in plot.points], _LEFT, _WIDTH - _RIGHT)
     y = _log_axis([up for _, _, up in plot.points], _HEIGHT - _BOTTOM, _TOP)
@@ -125,4 +143,6 @@ def draw(plot: Plot) -> Drawing | None:
     points = [point for point in plot.points if math.isfinite(2 * point[1]) and math.isfinite(point[2])]
     if not points:
         return None
-    return {"histogram": _histogram, "bars": _bars, "scatter": _scatter}[plot.kind](plot._replace(points=points))
+    return {"histogram": _histogram, "bars": _bars, "scatter": _scatter, "limits": _limits}[plot.kind](
+        plot._replace(points=points)
+    )

@@ -3,6 +3,7 @@
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
+from tensoracle_cli.cli.reports.changes import changes_table
 from tensoracle_cli.cli.reports.document import Column, Document, Line, Plot, Table, figure, size
 from tensoracle_cli.declaration import format_shape
 from tensoracle_cli.errors import listing
@@ -34,6 +35,10 @@ def benched_json(benched: "Benched") -> dict[str, Any]:
         "skipped": {str(name): reason for name, reason in benched.skipped.items()},
         "errors": {str(name): error.message for name, error in benched.errors.items()},
         "notes": benched.notes,
+        "gpu": benched.gpu,
+        "passed": benched.passed,
+        "changes": {str(name): asdict(change) for name, change in benched.changes.items()},
+        **(asdict(benched.record) if benched.record else {}),
     }
 
 
@@ -66,6 +71,7 @@ def benched_document(benched: "Benched") -> Document:
         Line(f"The speed-ups are in GPU time. The error is the worst output's, against {first}.", "quiet"),
         *(Line(f"{name}: skipped: {reason}", "quiet") for name, reason in benched.skipped.items()),
         *(Line(f"{name}: not timed: {error.message}", "bad") for name, error in benched.errors.items()),
+        *changes_table([(str(name), change) for name, change in benched.changes.items()]),
         *(Line(f"Note: {note}") for note in benched.notes),
         *(block for name, row in benched.measured.items() if row.kernels for block in _kernels(str(name), row.kernels)),
     ]

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tensoracle_cli.cache.manifest import beside
-from tensoracle_cli.cli.reports.document import Document, Line, size
+from tensoracle_cli.cli.reports.document import Document, Line, counted, size
 from tensoracle_cli.declaration import format_shape
 from tensoracle_cli.support import sm_names
 
@@ -51,12 +51,13 @@ def built_document(built: "Built", exported: Path | None) -> Document:
 
 def ran_json(ran: "Ran") -> dict[str, Any]:
     return {
-        "device": ran.device.kind,
-        "device_description": ran.device.description,
-        "precision": ran.precision,
-        "cache": ran.cache,
-        "key": ran.key,
+        "device": ran.opened.device.kind,
+        "device_description": ran.opened.device.description,
+        "precision": ran.opened.precision,
+        "cache": ran.opened.cache,
+        "key": ran.opened.key,
         "file": ran.path,
+        "files": ran.files,
         "outputs": {name: {"dtype": array.dtype.name, "shape": array.shape} for name, array in ran.outputs.items()},
     }
 
@@ -66,11 +67,11 @@ def ran_document(ran: "Ran") -> Document:
         f"{name} ({array.dtype.name} {format_shape(array.shape)})" for name, array in ran.outputs.items()
     )
     pairs: dict[str, object] = {
-        "ran on": ran.device.description,
-        "precision": ran.precision,
-        "cache": ran.cache,
+        "ran on": ran.opened.device.description,
+        "precision": ran.opened.precision,
+        "cache": ran.opened.cache,
         "outputs": outputs,
-        "wrote": ran.path,
+        "wrote": ran.path if ran.files == [ran.path] else f"{counted(len(ran.files), 'file')} in {ran.path}",
     }
     return Document("tensoracle run", fields(pairs))
 

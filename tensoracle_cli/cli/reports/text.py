@@ -14,7 +14,7 @@ _UNLIMITED = 100_000
 def render(document: Document) -> str:
     on_terminal = sys.stdout.isatty()
     parts = []
-    for block in document.blocks:
+    for block in document.flat():
         if isinstance(block, Table):
             parts.append(f"\n{_drawn(block, on_terminal)}\n")
         else:

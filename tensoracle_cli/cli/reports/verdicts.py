@@ -1,14 +1,16 @@
 """The error tables of `compare`, `check` and `tune`."""
 
-import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
-from tensoracle_cli.cli.reports.document import TONES, Case, Column, Document, Line, Plot, Table, counted, figure
-from tensoracle_cli.comparison.limits import Limit
-from tensoracle_cli.comparison.verdict import Verdict
+from tensoracle_cli.cli.reports import outputs as say
+from tensoracle_cli.cli.reports.changes import changes_table
+from tensoracle_cli.cli.reports.document import TONES, Case, Column, Document, Fold, Line, Table, counted, figure
+from tensoracle_cli.cli.reports.outputs import STATUS
+from tensoracle_cli.comparison.verdict import overall
 from tensoracle_cli.errors import listing
+from tensoracle_cli.ir.precision import FP32, Calibration, Precision
 
 if TYPE_CHECKING:
     from tensoracle_cli.model.judging import Row
@@ -16,111 +18,47 @@ if TYPE_CHECKING:
     from tensoracle_cli.workflows.compare import Compared
     from tensoracle_cli.workflows.tune import Tuned
 
-_STATUS = {True: "passed", False: "failed", None: "reported"}
-_LIMIT_NAMES = {"atol": "atol", "rtol": "rtol", "max_rel_l2": "rel L2", "min_cosine": "cosine"}
 _MOST_PLOTS = 24
 _VERDICT = Column("verdict", is_verdict=True)
-
-
-def _outputs_json(verdicts: Mapping[str, Verdict] | None) -> dict[str, Any] | None:
-    if verdicts is None:
-        return None
-    return {
-        name: asdict(verdict.comparison)
-        | {
-            "passed": verdict.passed,
-            "limits": verdict.limit.given(),
-            "problems": verdict.problems,
-            "would_pass": verdict.would_pass.given(),
-        }
-        for name, verdict in verdicts.items()
-    }
-
-
-def _limit_cell(limit: Limit) -> list[str]:
-    return [f"{_LIMIT_NAMES[name]} {value:.9g}" for name, value in limit.given().items()] or ["none"]
-
-
-def _cosine(value: float | None) -> str:
-    return "-" if value is None else f"{value:.6f}"
-
-
-def _worst(verdict: Verdict) -> str | None:
-    figures = verdict.comparison
-    if figures.worst_index is None:
-        return None
-    pair = [figures.worst_candidate, figures.worst_reference]
-    digits = 9 if f"{pair[0]:.9g}" != f"{pair[1]:.9g}" else 17
-    ours, theirs = (str(value) if isinstance(value, int) else f"{value:.{digits}g}" for value in pair)
-    return f"worst at {list(figures.worst_index)}: candidate {ours}, reference {theirs}"
-
-
-def _details(label: str, verdict: Verdict) -> Iterator[Line]:
-    for problem in verdict.problems:
-        yield Line(f"{label}: {problem}", "bad")
-    if worst := _worst(verdict):
-        yield Line(f"{label}: {worst}")
-    if verdict.would_pass:
-        flags = " ".join(
-            f"--{name.replace('_', '-')} {value:.12g}" for name, value in verdict.would_pass.given().items()
-        )
-        yield Line(f"{label}: would pass with {flags}")
-
-
-def _summary(verdict: Verdict) -> str:
-    figures = verdict.comparison
-    errors = f"max abs {figure(figures.max_absolute_error)}, rel L2 {figure(figures.relative_l2_error)}"
-    return "; ".join(filter(None, (f"{errors}, cosine {_cosine(figures.cosine_similarity)}", _worst(verdict))))
-
-
-def _histogram(title: str, verdict: Verdict) -> Plot:
-    points = [("", math.ldexp(1, power), float(count)) for power, count in verdict.histogram.items() if power < 1023]
-    return Plot("histogram", f"Errors of {title}", points, "absolute error", "values")
-
-
-def _conclusion(passed: bool | None, limits_given: bool, basis: str = "") -> Line:
-    if passed is None:
-        return Line(f"Nothing was judged: {'no limit applies' if limits_given else 'no limit was given'}.", "quiet")
-    return Line(f"{_STATUS[passed].capitalize()}{basis}.", TONES[_STATUS[passed]])
 
 
 def compared_json(compared: "Compared") -> dict[str, Any]:
     return {
         "passed": compared.passed,
-        "outputs": _outputs_json(compared.outputs),
+        "outputs": say.outputs_json(compared.outputs),
         "not_compared": compared.not_compared,
+        "samples": compared.samples,
     }
 
 
 def compared_document(compared: "Compared") -> Document:
-    columns = [
-        Column("output"),
-        *(Column(title, numeric=True) for title in ("max abs", "rel L2", "cosine", "outside")),
-        Column("limit"),
-        _VERDICT,
-    ]
-    lines: list[Line] = []
+    metrics = say.limited_row_metrics(compared.outputs.values())
+    titles = ("max abs", "rel L2", *([metric.title for metric in metrics] or ["cosine"]), "outside")
+    columns = [Column("output"), *(Column(title, numeric=True) for title in titles), Column("limit"), _VERDICT]
+    folds: list[Fold] = []
     rows, cases = [], []
     for name, verdict in compared.outputs.items():
-        figures, status = verdict.comparison, _STATUS[verdict.passed]
+        figures, status = verdict.comparison, STATUS[verdict.passed]
         outside = figures.outside_tolerance_count if figures.mismatch_count is None else figures.mismatch_count
-        errors = (
-            figure(figures.max_absolute_error),
-            figure(figures.relative_l2_error),
-            _cosine(figures.cosine_similarity),
-        )
-        rows.append([name, *errors, "-" if outside is None else f"{outside:,}", _limit_cell(verdict.limit), status])
-        lines += _details(name, verdict)
-        cases.append(
-            Case("compare", name, status, "; ".join(verdict.problems) or "no limit applies", _summary(verdict))
-        )
+        errors = [figure(figures.max_absolute_error), figure(figures.relative_l2_error)]
+        errors += [say.row_figure(verdict, metric) for metric in metrics] or [say.cosine(figures.cosine_similarity)]
+        rows.append([name, *errors, "-" if outside is None else f"{outside:,}", say.limit_cell(verdict.limit), status])
+        plots = [say.histogram(name, verdict)] if len(folds) < _MOST_PLOTS else []
+        folds.append(Fold(f"{name}: {status}", list(say.details(name, verdict)), plots, TONES[status]))
+        message = "; ".join(verdict.problems) or "no limit applies"
+        cases.append(Case("compare", name, status, message, say.summary(verdict)))
+    blocks: list[Line | Table | Fold] = (
+        [Line(f"Over {counted(compared.samples, 'sample')}.")] if compared.samples else []
+    )
+    blocks += [Table(columns, rows), *folds]
     if compared.not_compared:
-        lines.append(Line(f"Not compared, as the reference lacks them: {listing(compared.not_compared)}", "quiet"))
+        blocks.append(Line(f"Not compared, as the reference lacks them: {listing(compared.not_compared)}", "quiet"))
     return Document(
         f"tensoracle compare: {compared.candidate.name} against {compared.reference.name}",
-        [Table(columns, rows), *lines, _conclusion(compared.passed, compared.limits_given)],
-        [_histogram(name, verdict) for name, verdict in list(compared.outputs.items())[:_MOST_PLOTS]],
+        blocks,
+        [say.overview(compared.outputs)],
         cases,
+        say.conclusion(compared.passed, compared.limits_given),
     )
 
 
@@ -129,13 +67,15 @@ def _row_json(row: "Row") -> dict[str, Any]:
         "status": row.status,
         "reason": row.reason,
         "verdict_from": row.basis,
-        "predicted": _outputs_json(row.predicted),
-        "measured": _outputs_json(row.measured),
+        "predicted": say.outputs_json(row.predicted),
+        "measured": say.outputs_json(row.measured),
         "wrong_engine": any(found.problem for found in row.engine.values()) if row.engine else None,
         "engine": {name: asdict(found) for name, found in row.engine.items()} or None,
         "narrow_share": row.shares.narrow,
         "quantized_share": row.shares.quantized,
         "notes": row.notes,
+        "changes": [asdict(change) for change in row.changes],
+        "next": list(_next_steps(row)),
     }
 
 
@@ -147,32 +87,39 @@ def checked_json(checked: "Checked") -> dict[str, Any]:
         "rounding": checked.rounding,
         "precisions": {str(row.precision): _row_json(row) for row in checked.rows},
         "notes": checked.notes,
+        **asdict(checked.record),
     }
 
 
 def _output_status(row: "Row", name: str) -> str:
-    return row.status if row.defects or name not in row.judged else _STATUS[row.judged[name].passed]
+    if row.defects or name not in row.judged:
+        return row.status
+    held = [not change.regressed for change in row.changes if change.output == name]
+    return STATUS[overall([row.judged[name].passed, *held])]
 
 
 def _rows_table(rows: list["Row"], on_gpu: bool) -> Table:
     sides = ("predicted", "measured") if on_gpu else ("predicted",)
     # It would not fit 80 columns beside the rest, so the cosine comes only where it is limited.
     cosine = any(verdict.limit.min_cosine is not None for row in rows for verdict in row.judged.values())
+    metrics = say.limited_row_metrics(verdict for row in rows for verdict in row.judged.values())
+    # And the row metrics take the place of the largest error, unless that is limited too.
+    by_elements = any(v.limit.atol is not None or v.limit.rtol is not None for row in rows for v in row.judged.values())
+    shown_errors = {"max abs": "max_absolute_error"} if by_elements or not metrics else {}
+    shown_errors["rel L2"] = "relative_l2_error"
     columns = [Column("precision", unbroken=True), Column("output")]
-    columns += [Column(title, side, numeric=True) for side in sides for title in ("max abs", "rel L2")]
+    columns += [Column(title, side, numeric=True) for side in sides for title in shown_errors]
+    columns += [Column(metric.title, sides[-1], numeric=True) for metric in metrics]
     columns += [*([Column("cosine", sides[-1], numeric=True)] if cosine else []), Column("limit"), _VERDICT]
     cells: list[list[str | list[str]]] = []
     for row in rows:
         shown = row.measured or row.predicted or {}
         for name, verdict in shown.items():
             found = [(getattr(row, side) or {}).get(name) for side in sides]
-            errors = [
-                figure(v and getattr(v.comparison, key))
-                for v in found
-                for key in ("max_absolute_error", "relative_l2_error")
-            ]
-            errors += [_cosine(found[-1].comparison.cosine_similarity if found[-1] else None)] if cosine else []
-            cells.append([str(row.precision), name, *errors, _limit_cell(verdict.limit), _output_status(row, name)])
+            errors = [figure(v and getattr(v.comparison, key)) for v in found for key in shown_errors.values()]
+            errors += [say.row_figure(found[-1], metric) for metric in metrics]
+            errors += [say.cosine(found[-1].comparison.cosine_similarity if found[-1] else None)] if cosine else []
+            cells.append([str(row.precision), name, *errors, say.limit_cell(verdict.limit), _output_status(row, name)])
         if not shown:
             cells.append(
                 [
@@ -186,6 +133,27 @@ def _rows_table(rows: list["Row"], on_gpu: bool) -> Table:
     return Table(columns, cells)
 
 
+def _next_steps(row: "Row") -> Iterator[str]:
+    """What to run after a failure, each on the same model and data."""
+    precision = row.precision
+    if row.status != "failed":
+        return
+    if any(found.problem for found in row.engine.values()):
+        yield "hold layers wide with --keep, to find the one that TensorRT gets wrong"
+    elif precision == FP32:
+        yield "no precision is at fault: hold the recipe's layers and the data against the model's own code"
+    else:
+        yield f"`tensoracle explain -p {precision}` shows which layers the error comes from"
+        if row.by_passes:
+            if (
+                isinstance(precision, Precision)
+                and precision.format
+                and precision.format.calibration is Calibration.NEEDED
+            ):
+                yield "`tensoracle calibrate --method mse`, on data like this, may find better scales"
+            yield f"`tensoracle tune -p {precision} -o policy.toml` finds layers to keep wide so that the limits hold"
+
+
 def _row_lines(row: "Row") -> Iterator[Line]:
     if row.skipped:
         yield Line(f"{row.precision}: skipped: {row.skipped}", "quiet")
@@ -193,8 +161,7 @@ def _row_lines(row: "Row") -> Iterator[Line]:
         yield Line(f"{row.precision}: not judged: {row.error.message}", "bad")
     yield from (Line(f"{row.precision}: {defect}", "bad") for defect in row.defects)
     for name, verdict in row.judged.items():
-        if verdict.problems:
-            yield from _details(f"{row.precision} {name}", verdict)
+        yield from (say.details if verdict.problems else say.samples_lines)(f"{row.precision} {name}", verdict)
     yield from (Line(f"{row.precision}: {note}") for note in row.notes)
     if row.shares.narrow is not None and row.shares.narrow < 1:
         yield Line(f"{row.precision}: {row.shares.narrow:.1%} of the arithmetic on constant weights is {row.precision}")
@@ -204,8 +171,8 @@ def _row_cases(row: "Row", outputs: list[str], device: str) -> Iterator[Case]:
     for name in row.judged or outputs:
         verdict = row.judged.get(name)
         message = "; ".join((*row.defects, *(verdict.problems if verdict else ()))) or row.reason or "no limit applies"
-        details = f"{row.basis} on {device}: {_summary(verdict)}" if verdict else ""
-        yield Case(str(row.precision), name, _output_status(row, name), message, details)
+        details = f"{row.basis} on {device}: {say.summary(verdict)}" if verdict else ""
+        yield Case(str(row.precision), name, _output_status(row, name), message, details, list(_next_steps(row)))
 
 
 def _basis(on_gpu: bool) -> str:
@@ -215,24 +182,24 @@ def _basis(on_gpu: bool) -> str:
 def checked_document(checked: "Checked") -> Document:
     on_gpu, rows = checked.device.kind == "gpu", checked.rows
     against = f"against {checked.reference}" if checked.reference else "against fp32"
-    blocks: list[Line | Table] = [
+    blocks: list[Line | Table | Fold] = [
         Line(f"Errors {against}, on {checked.device.description}."),
         _rows_table(rows, on_gpu),
+        *changes_table([(str(row.precision), change) for row in rows for change in row.changes]),
     ]
-    blocks += [line for row in rows for line in _row_lines(row)]
-    blocks += [
-        *(Line(f"Note: {note}.", "quiet") for note in checked.notes),
-        Line("Not every precision could be judged.", "bad")
-        if checked.error
-        else _conclusion(checked.passed, checked.limits_given, _basis(on_gpu)),
-    ]
-    plots = [
-        _histogram(f"{name} at {row.precision}, {row.basis}", verdict)
-        for row in rows
-        for name, verdict in row.judged.items()
-    ]
-    cases = [case for row in rows for case in _row_cases(row, checked.outputs, checked.device.description)]
-    return Document(f"tensoracle check: {checked.source.name}", blocks, plots[:_MOST_PLOTS], cases)
+    for row in rows:
+        plots = [say.histogram(f"{name} at {row.precision}, {row.basis}", each) for name, each in row.judged.items()]
+        lines = [*_row_lines(row), *(Line(f"{row.precision}: next: {step}") for step in _next_steps(row))]
+        blocks.append(Fold(f"{row.precision}: {row.status}", lines, plots[:_MOST_PLOTS], TONES[row.status]))
+    blocks += [Line(f"Note: {note}.", "quiet") for note in checked.notes]
+    verdict = say.conclusion(checked.passed, checked.limits_given, _basis(on_gpu))
+    return Document(
+        f"tensoracle check: {checked.source.name}",
+        blocks,
+        [say.overview({f"{row.precision} {name}": each for row in rows for name, each in row.judged.items()})],
+        [case for row in rows for case in _row_cases(row, checked.outputs, checked.device.description)],
+        Line("Not every precision could be judged.", "bad") if checked.error else verdict,
+    )
 
 
 def tuned_json(tuned: "Tuned") -> dict[str, Any]:
@@ -257,7 +224,7 @@ def tuned_document(tuned: "Tuned") -> Document:
     blocks.append(Line(f"After {counted(tuned.trials, 'trial')}, {kept}"))
     blocks += [Line(f"  {name}") for name in tuned.kept]
     if tuned.policy:
-        blocks += [Line(f"Wrote {tuned.policy}."), _conclusion(True, True, _basis(on_gpu))]
+        blocks += [Line(f"Wrote {tuned.policy}."), say.conclusion(True, True, _basis(on_gpu))]
     else:
         blocks.append(
             Line(

@@ -1,0 +1,117 @@
+"""What is said of one output's verdict, in any command."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from tensoracle_cli.cli.reports.document import TONES, Line, Plot, figure
+from tensoracle_cli.comparison.limits import Limit
+from tensoracle_cli.comparison.metrics import as_dict
+from tensoracle_cli.comparison.row_metrics import ROW_METRICS
+from tensoracle_cli.comparison.row_metrics.metric import RowMetric
+from tensoracle_cli.comparison.verdict import Verdict
+from tensoracle_cli.errors import listing
+
+STATUS = {True: "passed", False: "failed", None: "reported"}
+_LIMIT_NAMES = {"max_rel_l2": "rel L2", "min_cosine": "cosine", **{each.limit: each.title for each in ROW_METRICS}}
+_MOST_BARS = 40
+
+
+def outputs_json(verdicts: Mapping[str, Verdict] | None) -> dict[str, Any] | None:
+    if verdicts is None:
+        return None
+    return {
+        name: as_dict(verdict.comparison)
+        | {
+            "passed": verdict.passed,
+            "limits": verdict.limit.given(),
+            "options": verdict.limit.options(),
+            "problems": verdict.problems,
+            "would_pass": verdict.would_pass.given(),
+            "worst_sample": verdict.worst_sample,
+            "of_worst_sample": verdict.of_worst_sample and as_dict(verdict.of_worst_sample.comparison),
+            "failed_samples": verdict.failed_samples,
+        }
+        for name, verdict in verdicts.items()
+    }
+
+
+def limit_cell(limit: Limit) -> list[str]:
+    return [f"{_LIMIT_NAMES.get(name, name)} {value:.9g}" for name, value in limit.given().items()] or ["none"]
+
+
+def cosine(value: float | None) -> str:
+    return "-" if value is None else f"{value:.6f}"
+
+
+def limited_row_metrics(verdicts: Iterable[Verdict]) -> list[RowMetric]:
+    limited = {name for verdict in verdicts for name in verdict.limit.rows}
+    return [metric for metric in ROW_METRICS if metric.limit in limited]
+
+
+def row_figure(verdict: Verdict | None, metric: RowMetric) -> str:
+    value = getattr(verdict.comparison, metric.figure) if verdict else None
+    return f"{value:.5g}" if value is not None and metric.is_floor else figure(value)
+
+
+def _worst(verdict: Verdict) -> str | None:
+    figures = (verdict.of_worst_sample or verdict).comparison
+    if figures.worst_index is None:
+        return None
+    pair = [figures.worst_candidate, figures.worst_reference]
+    digits = 9 if f"{pair[0]:.9g}" != f"{pair[1]:.9g}" else 17
+    ours, theirs = (str(value) if isinstance(value, int) else f"{value:.{digits}g}" for value in pair)
+    where = f" of {verdict.worst_sample}" if verdict.worst_sample else ""
+    return f"worst at {list(figures.worst_index)}{where}: candidate {ours}, reference {theirs}"
+
+
+def details(label: str, verdict: Verdict) -> Iterator[Line]:
+    for problem in verdict.problems:
+        yield Line(f"{label}: {problem}", "bad")
+    yield from samples_lines(label, verdict)
+    if worst := _worst(verdict):
+        yield Line(f"{label}: {worst}")
+    if verdict.would_pass:
+        flags = " ".join(
+            f"--{name.replace('_', '-')} {value:.12g}" for name, value in verdict.would_pass.given().items()
+        )
+        yield Line(f"{label}: would pass with {flags}")
+
+
+def samples_lines(label: str, verdict: Verdict) -> Iterator[Line]:
+    if alone := verdict.of_worst_sample:
+        figures = [f"rel L2 {figure(alone.comparison.relative_l2_error)}"]
+        figures += [f"{metric.title} {row_figure(alone, metric)}" for metric in limited_row_metrics([alone])]
+        yield Line(f"{label}: the worst sample is {verdict.worst_sample}, with {', '.join(figures)}")
+    if verdict.failed_samples and not verdict.problems:
+        yield Line(f"{label}: these would fail with --per-sample: {listing(verdict.failed_samples, 3)}")
+
+
+def summary(verdict: Verdict) -> str:
+    figures = verdict.comparison
+    errors = [f"max abs {figure(figures.max_absolute_error)}", f"rel L2 {figure(figures.relative_l2_error)}"]
+    errors += [f"cosine {cosine(figures.cosine_similarity)}"]
+    errors += [f"{metric.title} {row_figure(verdict, metric)}" for metric in limited_row_metrics([verdict])]
+    return "; ".join(filter(None, (", ".join(errors), _worst(verdict))))
+
+
+def histogram(title: str, verdict: Verdict) -> Plot:
+    points = [("", math.ldexp(1, power), float(count)) for power, count in verdict.histogram.items() if power < 1023]
+    return Plot("histogram", f"Errors of {title}", points, "absolute error", "values")
+
+
+def overview(verdicts: Mapping[str, Verdict]) -> Plot:
+    """One chart of them all: against their limits where any has one."""
+    shares = {label: share for label, verdict in verdicts.items() if (share := verdict.share_of_limit) is not None}
+    errors = {label: verdict.comparison.relative_l2_error for label, verdict in verdicts.items()}
+    values: Mapping[str, float | None] = shares or errors
+    points = [(label, float(verdicts[label].passed is False), v) for label, v in values.items() if v is not None]
+    if shares:
+        return Plot("limits", "Error against the limit", points[:_MOST_BARS], "error over its tightest limit", "limit")
+    return Plot("limits", "Error", points[:_MOST_BARS], "relative L2 error")
+
+
+def conclusion(passed: bool | None, limits_given: bool, basis: str = "") -> Line:
+    if passed is None:
+        return Line(f"Nothing was judged: {'no limit applies' if limits_given else 'no limit was given'}.", "quiet")
+    return Line(f"{STATUS[passed].capitalize()}{basis}.", TONES[STATUS[passed]])

@@ -1,0 +1,37 @@
+"""What a result was made from, so that a later one can be held against it."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from tensoracle_cli import __version__
+from tensoracle_cli.arrays import Array
+from tensoracle_cli.cache import digest
+from tensoracle_cli.model.model import Model
+
+
+@dataclass(frozen=True)
+class Record:
+    command: str
+    versions: dict[str, str]
+    digests: dict[str, str]
+
+
+def record_of(command: str, model: Model, data: Iterable[Mapping[str, Array]], masks: Iterable[str] = ()) -> Record:
+    """The data goes by its values, so the same arrays saved again are the same data."""
+
+    def of_array(array: Array) -> list[object]:
+        return [
+            array.dtype.name,
+            array.shape,
+            digest.of_bytes(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data),
+        ]
+
+    arrays = [digest.of_json({name: of_array(array) for name, array in sample.items()}) for sample in data]
+    shaping = [model.file_digests, model.source.settings, list(map(str, model.rules)), str(model.source.sums)]
+    return Record(
+        command,
+        {"tensoracle": __version__, "library": str(model.target.library)},
+        {"model": digest.of_json(shaping), "data": digest.of_json([arrays, list(masks)])},
+    )

@@ -1,0 +1,56 @@
+"""A folder of samples: a file for each, or one of ONNX's test_data_set_N folders."""
+
+from collections import defaultdict
+from pathlib import Path
+from typing import NamedTuple
+
+from tensoracle_cli.errors import InputError, listing
+from tensoracle_cli.tensors.peers import data_set_files
+
+SUFFIXES = (".npy", ".npz", ".safetensors", ".pb", ".json")
+_PEERS_JSON = (b'"polygraphy_class"', b'"dimensions"', b'"array"', b'"lst"')
+
+
+class Listed(NamedTuple):
+    samples: list[Path]
+    unused: str | None  # A warning that names whatever else is there.
+
+
+def is_data_set(path: Path) -> bool:
+    return path.is_dir() and bool(data_set_files(path, "input") or data_set_files(path, "output"))
+
+
+def _is_sample(path: Path) -> bool:
+    if path.is_dir() or path.suffix.lower() not in SUFFIXES:
+        return is_data_set(path)
+    if path.suffix.lower() != ".json":
+        return True
+    with path.open("rb") as file:  # Labels and settings are kept in JSON too.
+        return any(map(file.read(4096).__contains__, _PEERS_JSON))
+
+
+def list_samples(folder: Path) -> Listed:
+    if not folder.is_dir():
+        raise InputError(f"{folder} is not a folder" if folder.exists() else f"{folder} does not exist")
+    if is_data_set(folder):
+        return Listed([folder], None)
+    found = {path: _is_sample(path) for path in sorted(folder.iterdir()) if not path.name.startswith(".")}
+    others = [path.name + "/" * path.is_dir() for path, is_sample in found.items() if not is_sample]
+    if not any(found.values()):
+        rest = f", only {listing(others, 3)}" if others else ""
+        raise InputError(f"{folder} holds no batch{rest}", hint=f"Each batch is one file: {listing(SUFFIXES)}.")
+    unused = f"these in {folder} are no tensor files, and were not used: {listing(others)}" if others else None
+    return Listed([path for path, is_sample in found.items() if is_sample], unused)
+
+
+def stem_of(sample: Path) -> str:
+    return sample.name if sample.is_dir() else sample.stem
+
+
+def partners(samples: list[Path], others: list[Path]) -> dict[Path, Path | None]:
+    """Each sample's file among the others: of the same name, or else the only one that differs just in its ending."""
+    names, stems = {other.name: other for other in others}, defaultdict(list)
+    for other in others:
+        stems[stem_of(other)].append(other)
+    alike = {stem: paths[0] for stem, paths in stems.items() if len(paths) == 1}
+    return {sample: names.get(sample.name) or alike.get(stem_of(sample)) for sample in samples}
