@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import yaml
 
 from helpers import DATA, ROOT, checkpoint, inputs, normal, outputs, python, recipe, save_weights, spawn
 
@@ -69,6 +70,24 @@ def test_the_tutorial_ends_in_a_tuned_plan(cli):
     assert row["narrow_share"] >= 0.65
     row = cli(*tuned, "--input", DATA / "minilm-inputs.npz").json["precisions"]["int8"]
     assert row["predicted"]["embedding"]["cosine_similarity"] >= 0.99
+
+
+@pytest.mark.models
+def test_the_ci_page_gates_a_classifiers_labels(cli):
+    checkpoint("distilbert/distilbert-base-uncased-finetuned-sst-2-english")
+    for name in ("recipes", "tests"):
+        Path(name).symlink_to(ROOT / name)
+    steps = yaml.safe_load(blocks("docs/ci.md", "yaml")[0])["jobs"]["gate"]["steps"]
+    (job,) = (step["run"] for step in steps if step.get("run", "").startswith("tensoracle"))
+    shell(*blocks("docs/ci.md", "sh")[1:3], job.replace("--device gpu", "--device cpu"))
+    assert json.loads(Path("baseline.json").read_text())["passed"] is True and "passed" in Path("gate.md").read_text()
+    assert len({np.load(path)["input_ids"].size for path in Path("reviews").iterdir()}) > 5
+
+    check = ("check", "recipes/distilbert.py", "sst2", "--device", "cpu")
+    data = ("--input", DATA / "sst2-inputs.npz", "--reference", DATA / "sst2-expected.npz")
+    assert cli(*check, *data, "-p", "fp32", "--max-rel-l2", 1e-4, "--json").json["passed"] is True
+    tighter = cli(*check, "--samples", "reviews", "-p", "int8row-fp16", "--max-kl", 0.001, "--per-sample", code=1)
+    assert blocks("docs/ci.md", "text")[0].split(",")[0] in tighter.out
 
 
 def test_the_hunt_finds_the_layer_that_the_page_shows():

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from helpers import inputs, normal, recipe
+from helpers import DATA, inputs, normal, recipe
 
 DENSE = 'model.output("y", layers.linear(model.input("x", "float32", (-1, 16)), "fc"))'
 
@@ -201,6 +201,14 @@ def test_a_baseline_fails_an_error_that_has_grown_and_refuses_other_data(cli):
     cli(*check, "--max-regression", 1, code=2)
     inputs(x=normal(8, 16), z=normal(8, 16))
     assert "other data" in cli(*check, "--baseline", "old.json", code=2).err
+
+
+def test_the_first_baseline_format_still_serves(cli):
+    kept = DATA / "baseline-1"
+    source = (kept / "recipe.py", kept / "weights.safetensors", "--input", kept / "inputs.npz", "--device", "cpu")
+    report = cli("check", *source, "-p", "bf16", "--baseline", kept / "check.json", "--json").json
+    (change,) = report["precisions"]["bf16"]["changes"]
+    assert report["passed"] is True and change["new"] == pytest.approx(change["old"], rel=0.05)
 
 
 @pytest.mark.parametrize("text", ["", "[]", "{}", '{"command": "bench", "precisions": {}}', "[" * 10**5], ids=len)

@@ -70,6 +70,9 @@ def compare():
             *(peak_mib(*command) for command in (*commands, peer_command))
         )
     )
+    by_rows = (*OURS, "compare", *small, "--min-top1", 0.9, "--max-kl", 0.01, "--min-row-cosine", 0.9)
+    rows, plain = medians(process(*by_rows), process(*commands[0]), rounds=3)
+    report(f"compare with the three row limits, in {peak_mib(*by_rows):.0f} MiB", rows, "--atol", plain)
     for path in (*small, *large):
         Path(path).unlink()
 

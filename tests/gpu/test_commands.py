@@ -1,3 +1,4 @@
+import json
 import shutil
 from pathlib import Path
 
@@ -218,6 +219,32 @@ def test_bench_gives_times_beside_errors(cli, linear):
     assert 0 < row["gpu"]["median_ms"] <= row["gpu"]["p99_ms"] and row["device_bytes"] > 0 and row["plan_bytes"] > 0
     assert 1e-4 < row["relative_l2_error"] < 2e-3
     assert "Error against latency" in Path("b.html").read_text()
+
+
+def test_bench_fails_a_time_that_has_grown_and_refuses_another_gpus(cli, linear):
+    bench = ("bench", *linear, "-p", "fp16", "--input", "inputs.npz", "--iterations", 20, "--json")
+    old = cli(*bench).json
+    for milliseconds, code in ((1e6, 0), (1e-6, 1)):
+        for row in old["precisions"].values():
+            row["gpu"]["median_ms"] = milliseconds
+        Path("old.json").write_text(json.dumps(old))
+        assert cli(*bench, "--baseline", "old.json", code=code).json["passed"] is (code == 0)
+    Path("old.json").write_text(json.dumps(old | {"gpu": "another"}))
+    cli(*bench, "--baseline", "old.json", code=2)
+
+
+def test_samples_of_different_sizes_run_and_are_judged_one_by_one(cli):
+    source = recipe(
+        'model.output("y", layers.linear(model.input("x", "float32", (-1, 16)), "a"))', a__weight=normal(8, 16)
+    )
+    Path("samples").mkdir()
+    for rows in (1, 5, 3):
+        np.savez(f"samples/{rows}.npz", x=normal(rows, 16, seed=rows))
+    for device in ("gpu", "cpu"):
+        cli("run", *source, "--samples", "samples", "--device", device, "-o", device)
+    limits = ("--min-top1", 1, "--max-kl", 1e-3, "--per-sample", "--json")
+    assert cli("compare", "gpu", "cpu", *limits).json["passed"] is True
+    assert cli("check", *source, "--samples", "samples", "-p", "fp16", *GPU, *limits).json["passed"] is True
 
 
 def test_bench_compares_with_fp16_gives_advice_and_names_the_slowest_layers(cli):
