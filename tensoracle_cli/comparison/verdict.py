@@ -31,6 +31,8 @@ class Verdict:
     @property
     def share_of_limit(self) -> float | None:
         """How much of its tightest limit the error takes. Above 1 it fails. A floor counts by its distance from 1."""
+        if self.limit.per_sample and self.of_worst_sample:
+            return self.of_worst_sample.share_of_limit
         figures, limit = self.comparison, self.limit
         pairs = [
             (figures.relative_l2_error, limit.max_rel_l2, False),

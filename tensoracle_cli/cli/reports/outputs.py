@@ -37,7 +37,8 @@ def outputs_json(verdicts: Mapping[str, Verdict] | None) -> dict[str, Any] | Non
 
 
 def limit_cell(limit: Limit) -> list[str]:
-    return [f"{_LIMIT_NAMES.get(name, name)} {value:.9g}" for name, value in limit.given().items()] or ["none"]
+    bounds = [f"{_LIMIT_NAMES.get(name, name)} {value:.9g}" for name, value in limit.given().items()]
+    return [*bounds, "per sample"] if bounds and limit.per_sample else bounds or ["none"]
 
 
 def cosine(value: float | None) -> str:
