@@ -94,6 +94,10 @@ class Limits:
     def masks(self) -> list[str]:
         return sorted({limit.mask for limit in (self.flags, *self.tables.values()) if limit.mask})
 
+    @property
+    def any_per_sample(self) -> bool:
+        return any(limit.per_sample for limit in (self.flags, *self.tables.values()))
+
     def named_outputs(self, outputs: Collection[str]) -> list[str]:
         """Those that have a table. One for a misspelt output would judge nothing in silence, so it is an error."""
         found = []

@@ -1,12 +1,12 @@
 """Holding a result against the JSON of an earlier one."""
 
 import json
-import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tensoracle_cli.comparison.limits import checked_limit
 from tensoracle_cli.comparison.row_metrics import ROW_METRICS
 from tensoracle_cli.comparison.verdict import Verdict
 from tensoracle_cli.errors import InputError
@@ -72,11 +72,10 @@ def load_earlier(path: Path | None, share: float | None, command: str) -> Earlie
         if share is not None:
             raise InputError("--max-regression goes with --baseline")
         return None
-    if share is not None and not 0 <= share < math.inf:
-        raise InputError(f"--max-regression must be a finite number, 0 or more, not {share}")
+    share = DEFAULT_SHARE if share is None else checked_limit("--max-regression", share)
     text = read_text(path, MAX_BYTES)
     try:
-        earlier = Earlier(path, json.loads(text), DEFAULT_SHARE if share is None else share)
+        earlier = Earlier(path, json.loads(text), share)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not JSON: {error}", hint=f"`tensoracle {command} --json` writes one.") from None
     if earlier.at("command") != command or not isinstance(earlier.at("precisions"), dict):

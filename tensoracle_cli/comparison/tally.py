@@ -57,7 +57,8 @@ class Tally:
                 self._add(output, candidate[ours], reference[theirs], masks.get(ours), sample.name)
         for name in (name for name in candidate if name not in pairs.values()):
             self.unreferenced.setdefault(name, sample.name)
-            if isinstance(values := candidate[name], np.ndarray) and self._is_nonfinite(name, values):
+            values = candidate[name]
+            if isinstance(values, np.ndarray) and has_nonfinite(values, self._limits.of(self._precision, name)):
                 self._output(name).problem = f"it has non-finite values{where}, and no reference"
 
     def verdicts(self) -> dict[str, Verdict]:
@@ -72,10 +73,6 @@ class Tally:
     def _accumulator(self, limit: Limit, histogram: bool) -> Accumulator:
         rows = True if limit.rows else None if self._rows else False
         return Accumulator(limit.atol, limit.rtol, histogram=histogram, allow_inf=bool(limit.allow_inf), rows=rows)
-
-    def _is_nonfinite(self, name: str, values: Array) -> bool:
-        allows_inf = self._limits.of(self._precision, name).allow_inf
-        return bool((np.isnan(values) if allows_inf else ~np.isfinite(values)).any())
 
     def _masks(self, shapes: Mapping[str, tuple[int, ...]], sample: Sample) -> dict[str, Array]:
         named = {name: self._limits.of(self._precision, name).mask for name in shapes}
@@ -117,6 +114,11 @@ class Tally:
         others = f" (and {len(output.failed) - 1} more)" if len(output.failed) > 1 else ""
         problems = tuple(f"in {sample}{others}, {problem}" for problem in alone.problems)
         return replace(pooled, problems=problems, would_pass=alone.would_pass)
+
+
+def has_nonfinite(values: Array, limit: Limit) -> bool:
+    """An infinity that the limit allows does not count."""
+    return bool((np.isnan(values) if limit.allow_inf else ~np.isfinite(values)).any())
 
 
 def _feed(accumulator: Accumulator, ours: Values, theirs: Values, mask: Array | None) -> None:

@@ -92,7 +92,7 @@ class Baseline:
             raise InputError(
                 f"the mask {name!r} is not an input", hint=f"The inputs are: {listing(self.graph.inputs)}."
             )
-        if not self.data.from_samples and any(limit.per_sample for limit in (limits.flags, *limits.tables.values())):
+        if not self.data.from_samples and limits.any_per_sample:
             self.listener.warn("with no --samples there is one sample, so --per-sample changes nothing")
 
     @cached_property

@@ -3,12 +3,10 @@
 from dataclasses import dataclass, field
 from functools import cached_property
 
-import numpy as np
-
 from tensoracle_cli.comparison import soundness
 from tensoracle_cli.comparison.limits import Limits
 from tensoracle_cli.comparison.regression import Change
-from tensoracle_cli.comparison.tally import tally
+from tensoracle_cli.comparison.tally import has_nonfinite, tally
 from tensoracle_cli.comparison.verdict import Verdict, overall
 from tensoracle_cli.errors import OracleLacksError, PrecisionUnavailableError, TensoracleError, UnsupportedError
 from tensoracle_cli.ir.precision import FP32, AnyPrecision
@@ -174,7 +172,6 @@ class Judge:
         data, found = self._baseline.data, {}
         for index, batch in enumerate(outputs):
             for name, array in batch.items():
-                allows_inf = self._limits.of(str(FP32), name).allow_inf
-                if name not in found and (np.isnan(array) if allows_inf else ~np.isfinite(array)).any():
+                if name not in found and has_nonfinite(array, self._limits.of(str(FP32), name)):
                     found[name] = f" in {data.names[index]}" if data.from_samples else ""
         return [f"{name}: it has non-finite values{where}" for name, where in found.items()]

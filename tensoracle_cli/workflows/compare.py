@@ -47,21 +47,25 @@ def compare(
 ) -> Compared:
     listener = listener or Listener()
     _require_known_precisions(limits, precision, listener)
-    are_folders = [path.is_dir() and not is_data_set(path) for path in (candidate, reference)]
-    if are_folders[0] != are_folders[1]:
+    are_folders = _is_folder_of_samples(reference)
+    if _is_folder_of_samples(candidate) != are_folders:
         raise InputError(f"of {candidate} and {reference}, just one is a folder of samples")
-    pairs = list(_paired_files(candidate, reference, listener)) if any(are_folders) else [(candidate, reference)]
-    if any(limit.per_sample for limit in (limits.flags, *limits.tables.values())) and not any(are_folders):
+    pairs = list(_paired_files(candidate, reference, listener)) if are_folders else [(candidate, reference)]
+    if limits.any_per_sample and not are_folders:
         listener.warn("two files are one sample, so --per-sample changes nothing")
     tally = Tally(limits, str(precision) if precision else None, histogram=histogram)
     for done, (ours, theirs) in enumerate(pairs):
         listener.progress("comparing", done, len(pairs))
-        sample = Sample(theirs.name if any(are_folders) else None, partial(_mask, theirs))
-        tally.add(*_under_one_name(ours, theirs, in_folder=any(are_folders)), sample)
+        sample = Sample(theirs.name if are_folders else None, partial(_mask, theirs))
+        tally.add(*_under_one_name(ours, theirs, in_folder=are_folders), sample)
     listener.progress("comparing", len(pairs), len(pairs))
     limits.named_outputs(outputs := tally.verdicts())
     not_compared = [name for name in tally.unreferenced if name not in outputs]
-    return Compared(candidate, reference, outputs, not_compared, bool(limits), len(pairs) if any(are_folders) else None)
+    return Compared(candidate, reference, outputs, not_compared, bool(limits), len(pairs) if are_folders else None)
+
+
+def _is_folder_of_samples(path: Path) -> bool:
+    return path.is_dir() and not is_data_set(path)
 
 
 def _require_known_precisions(limits: Limits, precision: AnyPrecision | None, listener: Listener) -> None:
@@ -108,7 +112,7 @@ def _under_one_name(candidate: Path, reference: Path, *, in_folder: bool) -> tup
 def _mask(reference: Path, text: str) -> Array:
     """FILE or NAME=FILE. A folder has a file for each sample."""
     name, path = split_name(text)
-    if path.is_dir() and not is_data_set(path):
+    if _is_folder_of_samples(path):
         if (partner := partners([reference], list_samples(path).samples)[reference]) is None:
             raise InputError(f"{path} has no mask for {reference.name}")
         path = partner
