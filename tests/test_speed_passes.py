@@ -213,3 +213,51 @@ def test_the_oracle_models_both_kinds_of_sum_and_each_has_its_own_plan(cli):
 
 def test_accumulate_does_not_apply_to_a_recipe_that_places_its_own_types(cli, linear):
     assert "its own types" in cli("build", *linear, "-p", "fp16", "--accumulate", "fp16", code=2).err
+
+
+def rows_multiplied(graph):
+    return [graph.tensors[node.reads[0]].shape[1] for node in layers_of(graph, Op.MATRIX_MULTIPLY)]
+
+
+BLOCK = """
+x, shift = (model.input(name, "float32", (2, {tokens}, 32)) for name in ("x", "shift"))
+mixed = layers.linear(x, "a")
+mixed += mixed.mean(1, keepdims=True)
+normal = layers.rms_norm(layers.layer_norm(mixed + shift, "norm"), "norm")
+y = mixed + layers.linear(layers.gelu(layers.linear(normal, "b")) * layers.linear(normal, "c"), "d")
+model.output("y", layers.take(y, {chosen}, 1))
+"""
+
+
+@pytest.mark.parametrize("precision", ["fp16", "int8row-fp16", "int4-bf16"])
+@pytest.mark.parametrize(
+    ("tokens", "shifts", "chosen", "rows"),
+    [(6, 6, "0", 1), (6, 6, "[4, 1]", 2), (-1, 6, "layers.positions(x, 1).max(0)", 1), (-1, 1, "[3]", 1)],
+)
+def test_positions_that_no_output_needs_are_not_computed(precision, tokens, shifts, chosen, rows):
+    weights = {f"{name}__weight": normal(32, 32, seed=seed) / 6 for seed, name in enumerate("abcd")}
+    source = recipe(
+        BLOCK.format(tokens=tokens, chosen=chosen), **weights, norm__weight=normal(32), norm__bias=normal(32)
+    )
+    inputs(x=normal(2, 6, 32), shift=normal(2, shifts, 32, seed=1))
+    variant, batch = lowered(precision, *source), dict(np.load("inputs.npz"))
+    assert rows_multiplied(variant.graph) == [tokens, rows, rows]
+    assert relative_l2(*(Oracle(graph).run(batch)["y"] for graph in (variant.graph, variant.unpruned))) < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("ending", "rows"),
+    [
+        ("y = Slice(r, minus, far, one)", 1),
+        ("y = Gather<axis = 1>(r, minus)", 1),
+        ("y = Slice(r, minus, far, two)", 6),
+        ("s = Softmax<axis = 1>(r) y = Slice(s, minus, far, one)", 6),
+        ("s = Slice(r, minus, far, one) y = Add(s, r)", 6),
+    ],
+)
+def test_a_slice_moves_up_only_past_layers_that_treat_each_position_alone(ending, rows):
+    bounds = {"minus": [-1], "far": [99], "one": [1], "two": [2]}
+    text = f"g (float[2, 6, 32] x) => (float[a, b, c] y) {{ p = MatMul(x, w) r = Relu(p) {ending} }}"
+    inputs(x=normal(2, 6, 32))
+    variant = lowered("fp16", onnx_model(text, w=normal(32, 32), **bounds))
+    assert rows_multiplied(variant.graph) == [rows] and error_of(variant) < 1e-3

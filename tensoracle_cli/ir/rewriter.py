@@ -54,6 +54,12 @@ class Rewriter:
         )
         return number
 
+    def repeat(self, node: Node, inputs: Sequence[int | None], shape: Shape) -> int:
+        """The same layer under the same name, for another value. The first must be left with no reader."""
+        number = self.add(node, "again", node.op, inputs, Tensor(self.tensors[node.outputs[0]].dtype, shape))
+        self._added[number] = replace(node, inputs=tuple(inputs), outputs=(number,))
+        return number
+
     def substitute(self, node: Node, result: int, **changes: Any) -> None:
         """Let the layer that was just added to make `result` take this layer's place, its name and its readers."""
         self._changed[node] = replace(self._added.pop(result), **{"name": node.name, **changes}, outputs=node.outputs)
@@ -143,7 +149,10 @@ class Builder:
         return self.add(role, Op.REDUCE, [x], self.dtype(x), shape, op=function.name, axes=mask, keep_dims=keep)
 
     def take(self, role: str, x: int, indices: Any, axis: int) -> int:
-        chosen, sizes = self.constant(f"{role}_indices", indices, "int32"), self.shape(x)
+        return self.gather(role, x, self.constant(f"{role}_indices", indices, "int32"), axis)
+
+    def gather(self, role: str, x: int, chosen: int, axis: int) -> int:
+        sizes = self.shape(x)
         shape = (*sizes[:axis], *self.shape(chosen), *sizes[axis + 1 :])
         return self.add(
             role, Op.GATHER, [x, chosen], self.dtype(x), shape, axis=axis, mode="DEFAULT", num_elementwise_dims=0

@@ -60,7 +60,7 @@ class Baseline:
     def blame(self, variant: Variant, rounding: str) -> list[Blame]:
         """On the first batch."""
         same_tensors = variant.definition is self.plain.definition
-        return blame(variant.graph, self.graph, next(self.batches()), rounding, same_tensors=same_tensors)
+        return blame(variant.unpruned, self.graph, next(self.batches()), rounding, same_tensors=same_tensors)
 
     def evaluate(self, oracle: Oracle) -> Outputs:
         return self.outputs_of(oracle.run)

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 # Raise this with any change that gives another network or plan for the same request: in the layer helpers, the
 # precision pass, the edges of ONNX models or the builder's configuration.
-SHAPING_VERSION = 2
+SHAPING_VERSION = 3
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from tensoracle_cli.model.samples import Data, generated
 from tensoracle_cli.model.source import Source
 from tensoracle_cli.passes import arithmetic, audit
 from tensoracle_cli.passes.formats import parse_precision, precision_names
-from tensoracle_cli.passes.pipeline import decide, lower
+from tensoracle_cli.passes.pipeline import decide, lower, prune
 from tensoracle_cli.passes.placement import Placement
 from tensoracle_cli.passes.policy import Policy, Rule, held, load_policy
 from tensoracle_cli.passes.provenance import mismatch
@@ -35,8 +35,13 @@ class Variant:
     placement: Placement | None = None  # Where the passes place the types.
 
     @cached_property
-    def graph(self) -> Graph:
+    def unpruned(self) -> Graph:
+        """With the rows that no output needs, so that each layer can be held against the user's."""
         return lower(self.placement) if self.placement else self.definition.graph
+
+    @cached_property
+    def graph(self) -> Graph:
+        return prune(self.unpruned, self.placement) if self.placement else self.unpruned
 
     @property
     def needs(self) -> list[AnyPrecision]:

@@ -60,6 +60,7 @@ _CONSTRUCTORS: dict[Op, tuple[str, Callable[[_Call], Sequence[Any]]]] = {
         "add_matrix_multiply",
         lambda c: (c.x[0], c.mode("MatrixOperation", "op0"), c.x[1], c.mode("MatrixOperation", "op1")),
     ),
+    Op.NORMALIZATION: ("add_normalization_v2", lambda c: (*c.x, c.attrs["axes"])),
     Op.PADDING: ("add_padding_nd", lambda c: (c.x[0], c.attrs["pre_padding_nd"], c.attrs["post_padding_nd"])),
     Op.PARAMETRIC_RELU: ("add_parametric_relu", lambda c: c.x),
     Op.POOLING: ("add_pooling_nd", lambda c: (c.x[0], c.mode("PoolingType", "type"), c.attrs["window_size_nd"])),

@@ -17,6 +17,7 @@ from tensoracle_cli.passes.products import lower_products
 from tensoracle_cli.passes.scales import Scales
 from tensoracle_cli.passes.stems import block_stems
 from tensoracle_cli.passes.sums import place_sums
+from tensoracle_cli.passes.unused_rows import skip_unused_rows
 from tensoracle_cli.passes.wanted import Wanted
 
 T = TypeVar("T")
@@ -34,6 +35,14 @@ def lower(placement: Placement) -> Graph:
     graph = _through(PASSES, placement.simplified, placement)
     require_as_placed(graph, placement)
     return graph
+
+
+def prune(graph: Graph, placement: Placement) -> Graph:
+    """Apart from the others, since afterwards some layers no longer compute the tensors that the user's do."""
+    pruned = graph if placement.precision.is_as_released else skip_unused_rows(graph)
+    if pruned is not graph:
+        require_sound(pruned, graph, skip_unused_rows.__name__)
+    return pruned
 
 
 def _through(passes: Sequence[Callable[[Graph, T], Graph]], graph: Graph, given: T) -> Graph:

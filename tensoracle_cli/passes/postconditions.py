@@ -52,7 +52,7 @@ def _disagreeing_types(graph: Graph, before: Graph) -> Iterator[str]:
         types, old = _types(graph, node), before.producer.get(node.outputs[0]) if node.outputs else None
         if node.op is Op.SHAPE or (old and old.op is node.op and types == _types(before, old)):
             continue
-        if node.op in RETYPABLE:
+        if node.op in RETYPABLE or node.op is Op.NORMALIZATION:
             agree = len(set(filter(is_float, types))) <= 1
         elif node.op is Op.QUANTIZE:
             agree = types[0] == types[1]

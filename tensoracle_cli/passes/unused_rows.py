@@ -1,0 +1,155 @@
+"""Where only a few positions go on, as a decoder's last token or a classifier's first, computing only those.
+
+The gather or slice that picks them moves up through the layers that treat each position alone: in a transformer, to
+the end of the last attention.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from tensoracle_cli.arrays import Array
+from tensoracle_cli.dtypes import QUANTIZED_RANGE
+from tensoracle_cli.ir.graph import Graph, Node
+from tensoracle_cli.ir.operators import Binary, Op
+from tensoracle_cli.ir.rewriter import Builder, Rewriter
+from tensoracle_cli.oracle.evaluate import fold
+
+_POINTWISE = frozenset({Op.ELEMENTWISE, Op.UNARY, Op.ACTIVATION, Op.SELECT, Op.CAST, Op.IDENTITY, Op.PARAMETRIC_RELU})
+
+
+class _Choice(NamedTuple):
+    axis: int
+    kept: int
+    positions: Array | None  # A slice's. A gather has its own.
+
+
+def skip_unused_rows(graph: Graph) -> Graph:
+    rewriter = Rewriter(graph)
+    taken: set[Node] = set()
+    for node in reversed(graph.nodes):
+        if node in taken or node.op not in (Op.GATHER, Op.SLICE) or not (choice := _choice(graph, node)):
+            continue
+        region = _region(graph, node, choice.axis)
+        sources = {t for each in region for t in each.reads if graph.producer.get(t) not in region} - graph.constants
+        parts_a_pair = any(graph.codes_behind(t) or graph.tensors[t].dtype in QUANTIZED_RANGE for t in sources)
+        if any(each.op is Op.MATRIX_MULTIPLY for each in region) and not parts_a_pair:
+            _move_up(rewriter, node, choice, region)
+            taken.update(region)
+    return rewriter.finish()
+
+
+def _choice(graph: Graph, node: Node) -> _Choice | None:
+    """None unless the layer is known to keep fewer positions of one axis."""
+    shape = graph.tensors[node.reads[0]].shape
+    if graph.is_constant(node) or graph.scopes[node]:
+        return None
+    if node.op is Op.GATHER:
+        axis, indices = node.attrs["axis"], graph.tensors[node.reads[1]].shape
+        count = indices[0] if indices else 1
+        is_plain = (node.attrs["mode"], node.attrs["num_elementwise_dims"]) == ("DEFAULT", 0) and len(indices) < 2
+        return _Choice(axis, count, None) if is_plain and (0 < count < shape[axis] or count == -shape[axis]) else None
+    cut = [
+        (axis, start + stride * np.arange(size))
+        for axis, start, size, stride in _cuts(graph, node)
+        if (start, size, stride) != (0, shape[axis], 1)
+    ]
+    if len(cut) != 1:
+        return None
+    ((axis, positions),) = cut
+    fits = 0 < len(positions) < shape[axis] and positions.min() >= 0 and positions.max() < shape[axis]
+    return _Choice(axis, len(positions), positions) if fits else None
+
+
+def _cuts(graph: Graph, node: Node) -> list[tuple[int, int, int, int]]:
+    """A slice's axis, start, size and stride, for each axis that it names. Nothing where they are not constant."""
+    if not graph.constants.issuperset(node.reads[1:]):
+        return []
+    given, rank = dict(enumerate(node.inputs)), len(graph.tensors[node.reads[0]].shape)
+    axes, *cuts = (
+        node.attrs[name] if (tensor := given.get(position)) is None else fold(graph, tensor).tolist()
+        for name, position in (("axes", 5), ("start", 1), ("shape", 2), ("stride", 3))
+    )
+    return list(zip((axis % rank for axis in axes or range(rank)), *cuts, strict=True))
+
+
+def _region(graph: Graph, chooser: Node, axis: int) -> dict[Node, list[int]]:
+    """The layers that only the chooser needs, last first, each with the places of its inputs that have the axis."""
+    region, waiting = {chooser: [0]}, [chooser]
+    while waiting:
+        reader = waiting.pop()
+        for tensor in (reader.reads[place] for place in region[reader]):
+            node = graph.producer.get(tensor)
+            if node is None or node in region or graph.is_constant(node) or tensor in graph.outputs.values():
+                continue
+            is_private = all(
+                other in region and all(at in region[other] for at, t in enumerate(other.reads) if t == tensor)
+                for other in graph.consumers[tensor]
+            )
+            if is_private and graph.tensors[tensor].shape[axis] != 1 and (places := _by_rows(graph, node, axis)):
+                region[node] = places
+                waiting.append(node)
+    del region[chooser]
+    return region
+
+
+def _by_rows(graph: Graph, node: Node, axis: int) -> list[int]:
+    """Nothing where the layer mixes positions, or moves the axis."""
+    attrs, shapes = node.attrs, [graph.tensors[tensor].shape for tensor in node.reads]
+    if node.op in _POINTWISE:
+        return list(range(len(shapes)))
+    if node.op is Op.MATRIX_MULTIPLY:
+        is_shared = len(shapes[0]) == len(shapes[1]) and set(shapes[1][:-2]) <= {1}
+        alone = is_shared and attrs["op0"] == "NONE" and attrs["op1"] != "VECTOR" and axis < len(shapes[0]) - 1
+    elif node.op in (Op.QUANTIZE, Op.DEQUANTIZE):
+        alone = set(shapes[1]) <= {1}
+    elif node.op is Op.REDUCE:
+        alone = attrs["keep_dims"] and not attrs["axes"] >> axis & 1
+    elif node.op is Op.NORMALIZATION:
+        alone = attrs["num_groups"] == 1 and attrs["axes"] == 1 << len(shapes[0]) - 1 != 1 << axis
+        alone = alone and all(len(shape) == len(shapes[0]) and shape[axis] == 1 for shape in shapes[1:])
+    elif node.op is Op.SLICE:
+        alone = bool(cuts := _cuts(graph, node)) and all(cut[0] != axis for cut in cuts)
+    elif node.op is Op.SHUFFLE and len(shapes) == 1:
+        stays = attrs["first_transpose"][axis] == attrs["second_transpose"][axis] == axis
+        sizes = attrs["reshape_dims"]
+        alone = stays and (sizes is None or (attrs["zero_is_placeholder"] and sizes[: axis + 1] == (0,) * (axis + 1)))
+    else:
+        alone = False
+    return [0] if alone else []
+
+
+def _move_up(rewriter: Rewriter, chooser: Node, choice: _Choice, region: dict[Node, list[int]]) -> None:
+    graph, build, axis = rewriter.graph, rewriter.at(chooser), choice.axis
+    if choice.positions is None:
+        positions = build.shuffle(chooser.reads[1], shape=(choice.kept,))
+    else:
+        positions = build.constant("positions", choice.positions, "int32")
+    chosen: dict[int, int] = {}
+    for node in reversed(region):
+        inputs = list(node.inputs)
+        for place in region[node]:
+            tensor = node.reads[place]
+            if tensor not in chosen:
+                chosen[tensor] = _rows_of(build, tensor, positions, axis)
+            inputs[place] = chosen[tensor]
+        shape = graph.tensors[node.outputs[0]].shape
+        chosen[node.outputs[0]] = rewriter.repeat(node, inputs, (*shape[:axis], choice.kept, *shape[axis + 1 :]))
+    result = chosen[chooser.reads[0]]
+    if len(build.shape(result)) > len(build.shape(chooser.outputs[0])):
+        result = build.squeeze(result, axis)
+    else:
+        result = build.add("rows", Op.IDENTITY, [result], build.dtype(result), build.shape(result))
+    rewriter.substitute(chooser, result)
+
+
+def _rows_of(build: Builder, x: int, positions: int, axis: int) -> int:
+    size = build.shape(x)[axis]
+    if size == 1:
+        return x
+    if size < 0:  # It may be 1 at run time, and broadcast.
+        found = build.cast("size", build.take("size", build.shape_of(x), [axis], 0), build.dtype(positions))
+        one = build.like("one", 1, positions)
+        is_longer = build.binary("size", Binary.MIN, build.binary("size", Binary.SUB, found, one), one)
+        positions = build.binary("positions", Binary.PROD, positions, is_longer)
+    return build.gather("rows", x, positions, axis)
