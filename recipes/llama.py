@@ -1,6 +1,7 @@
 """A Llama decoder over a whole prompt, from a Hugging Face checkpoint as it is downloaded.
 
 input_ids (batch, length), with no padding -> next_token_logits (batch, vocabulary).
+`--set all_positions=true` gives logits (batch, length, vocabulary) in its place.
 """
 
 import json
@@ -20,7 +21,7 @@ MASKED = -3e4  # Its softmax weight is exactly 0, and fp16 can hold it.
 declaration: EngineBuild  # `graph` sets it, since the checkpoint decides what fits.
 
 
-def graph(path: Path) -> Callable[[Any], None]:
+def graph(path: Path, all_positions: bool = False) -> Callable[[Any], None]:
     global declaration
     weights = load_weights(path)
     config = read_config(path)
@@ -70,9 +71,9 @@ def graph(path: Path) -> Callable[[Any], None]:
             prefix = f"model.layers.{index}"
             x += attention(norm(x, f"{prefix}.input_layernorm"), cos, sin, future, f"{prefix}.self_attn")
             x += feed_forward(norm(x, f"{prefix}.post_attention_layernorm"), f"{prefix}.mlp")
-        last = norm(layers.take(x, position.max(0), 1), "model.norm")
+        x = norm(x if all_positions else layers.take(x, position.max(0), 1), "model.norm")
         tied = "model.embed_tokens.weight" if config.get("tie_word_embeddings") else None
-        model.output("next_token_logits", layers.linear(last, "lm_head", weight=tied))
+        model.output("logits" if all_positions else "next_token_logits", layers.linear(x, "lm_head", weight=tied))
 
     return define
 

@@ -9,6 +9,7 @@ from tensoracle_cli.dtypes import is_float
 
 Array = NDArray[Any]
 
+FOUR_BIT = ("int4", "float4_e2m1fn")
 _FROM_ML_DTYPES = ("bfloat16", "float8_", "float4_", "int4")
 
 
@@ -31,3 +32,17 @@ def widen(x: Array) -> Array:
     if x.dtype.type.__module__ == "numpy":
         return x
     return x.astype(np.float32 if is_float(x.dtype.name) else np.int8)
+
+
+def packed(array: Array) -> Array:
+    """An array's bytes as TensorRT and ONNX want them: four-bit values go two to a byte, the first in the low half."""
+    raw = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+    if array.dtype.name not in FOUR_BIT:
+        return raw
+    pairs = np.append(raw, np.zeros(raw.size % 2, np.uint8)).reshape(-1, 2) & 15
+    return pairs[:, 0] | (pairs[:, 1] << 4)
+
+
+def unpacked(raw: Array, dtype: str) -> Array:
+    """Flat, and with one value too many where an odd number of four-bit ones were packed."""
+    return (np.stack([raw & 15, raw >> 4], axis=-1) if dtype in FOUR_BIT else raw).reshape(-1).view(numpy_dtype(dtype))

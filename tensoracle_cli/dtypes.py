@@ -38,7 +38,7 @@ QUANTIZED_RANGE = {
 }
 
 LARGEST = {"float16": 65504.0, "bfloat16": 3.3895313892515355e38}
-SMALLEST_POSITIVE = {"float16": 2.0**-24, "bfloat16": 2.0**-133}
+SMALLEST_POSITIVE = {"float16": 2.0**-24, "bfloat16": 2.0**-133, "float8_e4m3fn": 2.0**-9}
 SMALLEST_NORMAL = {"float16": 2.0**-14, "bfloat16": 2.0**-126}
 
 

@@ -9,7 +9,7 @@ from tensoracle_cli.model.model import Model
 from tensoracle_cli.model.samples import Data
 from tensoracle_cli.model.source import Source
 from tensoracle_cli.oracle.evaluate import Oracle
-from tensoracle_cli.passes.site import weights_of
+from tensoracle_cli.passes.weights import weights_of
 
 REAL_LAYER = "encoder.layer.3.intermediate.dense"
 COLUMNS = (

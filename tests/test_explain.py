@@ -1,11 +1,11 @@
-"""Overflow and blame, in recipes that place their own types."""
+"""Overflow, blame and reach."""
 
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from helpers import inputs, line_of, normal, outputs, recipe
+from helpers import inputs, line_of, normal, outputs, recipe, relative_l2
 
 TYPED = "path, precision"
 TYPES = 'TYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}\nPRECISIONS = list(TYPES)'
@@ -97,3 +97,87 @@ def test_a_layer_that_stays_wide_is_not_blamed_for_its_narrow_input(cli):
     narrow, wide = cli("explain", *source, "-p", "bf16", "--json").json["layers"]
     assert (narrow["name"], wide["name"], wide["local_error"]) == ("input:multiply", "input:mean", 0)
     assert narrow["local_error"] > 1e-3 < wide["accumulated_error"]
+
+
+ANGLE = """
+    narrow = TYPES[precision]
+    angle = model.input("x", "float32", (32, 1)).astype(narrow) * np.float32(1e4 ** (-np.arange(16) / 16))
+    wave = layers.Tensor(model, network.add_unary(angle.astype({through}).raw, trt.UnaryOperation.COS).get_output(0))
+    model.output("y", (wave.astype(narrow) @ weights["w"]).astype("float32"))
+"""
+
+
+@pytest.mark.parametrize("through", ["narrow", "'float32'"])
+def test_a_rounded_angle_comes_before_the_matmul_that_errs_more_itself(cli, through):
+    source = recipe(ANGLE.format(through=through), head=TYPES, parameters=TYPED, w=normal(16, 8))
+    data = inputs(x=np.arange(4000, 4032)[:, None])
+    first = cli("explain", *source, "-p", "fp16", *data, "--json").json["layers"][0]
+    assert first["line"] == line_of("angle = ") and first["local_error"] < 1e-3 and first["output_error"] > 0.05
+    assert first["largest_magnitude"] == 4031 and first["fp16_headroom"] == pytest.approx(65504 / 4031)
+
+
+LADDER = """
+    x = model.input("x", "float32", (8, 32))
+    for index in range({count}):
+        x += layers.linear(layers.tanh(x), f"fc{{index}}") * (1 if index == 17 else 0.01)
+    model.output("y", x)
+"""
+
+
+def ladder(count):
+    weights = {f"fc{index}__weight": normal(32, 32, seed=index) / 6 for index in range(count)}
+    return (*recipe(LADDER.format(count=count), **weights), *inputs(x=normal(8, 32)))
+
+
+def test_what_reaches_the_outputs_is_their_error_with_that_layer_alone_narrow(cli):
+    source = ladder(20)
+    exact, layers = outputs(cli, *source)["y"], cli("explain", *source, "-p", "int4", "--json").json["layers"]
+    assert layers[0]["name"] == "fc17" and not any(layer["output_error_estimated"] for layer in layers)
+    for layer in (layers[0], layers[9]):
+        alone = outputs(cli, *source, "-p", "int4", "--keep", "*", "--keep", f"{layer['name']}=int4")["y"]
+        assert layer["output_error"] == pytest.approx(relative_l2(alone, exact), rel=1e-3)
+
+
+def test_with_fewer_trials_than_layers_the_worst_is_still_measured_and_the_rest_are_marked(cli):
+    source = (*ladder(120), "-p", "int4")
+    first, *others = cli("explain", *source, "--trials", 24, "--json").json["layers"]
+    assert (first["name"], first["output_error_estimated"]) == ("fc17", False)
+    assert sum(layer["output_error_estimated"] for layer in others) > 90
+    assert "More --trials" in cli("explain", *source, "--trials", 24).out
+    assert cli("explain", *source, "--trials", 0, "--json").json["layers"][0]["output_error"] is None
+
+
+MASKED = """
+    narrow = TYPES[precision]
+    x = model.input("x", "float32", (4, 8)).astype(narrow)
+    mask = (model.input("hide", "float32", (4, 8)) * -1e9).astype(narrow)
+    for _ in range(3):
+        x = layers.softmax(x + mask) * 3 + x
+    large = x * gain
+    model.output("y", (large * 1e-3).astype("float32"))
+"""
+
+
+@pytest.mark.parametrize("gain", [1, 6e4])
+def test_a_masks_overflow_is_called_harmless_once_and_a_real_one_comes_first(cli, gain):
+    source = recipe(MASKED, head=TYPES, parameters=f"{TYPED}, gain={gain}")
+    arguments = (*source, "-p", "fp16", *inputs(x=normal(4, 8), hide=np.tile(np.arange(8) > 5, (4, 1))))
+    shown, layers = (
+        cli("explain", *arguments, "--html", "r.html").out,
+        cli("explain", *arguments, "--json").json["layers"],
+    )
+    assert shown.count("harmless") == 1 and shown.count(" overflows") == (gain > 1)
+    assert sum(layer["harmless"] for layer in layers) == 3
+    assert [layer["line"] for layer in layers if layer["first_nonfinite"]] == [line_of("large = ")] * (gain > 1)
+    assert layers[0]["first_nonfinite"] == (gain > 1) == ("(overflows)" in Path("r.html").read_text())
+
+
+def test_samples_are_pooled_and_errors_are_followed_on_the_worst(cli):
+    source = recipe('model.output("y", model.input("x", "float32", (-1, 8)) * 100 * 0.5)')
+    Path("samples").mkdir()
+    for name, size in (("a", 1), ("b", 1e3), ("c", 2)):
+        np.save(f"samples/{name}.npy", np.full((2, 8), size, np.float32))
+    found = cli("explain", *source, "-p", "fp16", "--samples", "samples", "--json").json
+    assert (found["samples"], found["worst_sample"]) == (3, "b.npy")
+    assert (found["layers"][0]["largest_magnitude"], found["layers"][0]["first_nonfinite"]) == (1e5, True)
+    assert "over 65504" in cli("explain", *source, "-p", "bf16", "--samples", "samples").out

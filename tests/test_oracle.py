@@ -94,10 +94,11 @@ def test_rounding_is_to_even_and_only_the_quantized_types_saturate():
     assert round_to(np.float32([2049, 2051, 65519, 65520]), "float16").tolist() == [2048, 2052, 65504, math.inf]
 
 
-@pytest.mark.parametrize("dtype", ["float16", "float8_e4m3fn"])
+@pytest.mark.parametrize("dtype", ["float16", "float8_e4m3fn", "float4_e2m1fn"])
 def test_a_large_array_rounds_bit_for_bit_as_a_conversion_does(dtype):
     tops = np.arange(1 << 20, dtype=np.uint32) << 12  # Every exponent, and every tie of either type.
     x = np.concatenate([tops, tops + 1, tops - 1]).view(np.float32).reshape(3, -1).T
+    x = np.where(np.isnan(x), 0, x) if dtype == "float4_e2m1fn" else x  # It has no NaN.
     with np.errstate(all="ignore"):
         expected = (x if dtype == "float16" else x.clip(-448, 448)).astype(numpy_dtype(dtype)).astype(np.float32)
         found = round_to(x, dtype)

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import onnx_node_cases
 import random_graphs
@@ -67,7 +68,7 @@ def really(graph, name, with_weights):
 
 def hold_the_promises(cli, program, precisions):
     files, data = random_graphs.written(program)
-    cli("calibrate", *files, *data, "-o", "scales.safetensors")
+    cli("calibrate", *files, *data, "-p", "int8", "-p", "fp8", "-p", "nvfp4", "-o", "scales.safetensors")
     shapes = {"x": open_data(data[1:]).span("x", ["x"])}
     source = Source(Path(files[0]), (Path(files[1]), Path("scales.safetensors")), shapes)
     model, batch = Model(source, source.target(), open_data(data[1:])), dict(np.load(data[1]))
@@ -97,16 +98,16 @@ def hold_the_promises(cli, program, precisions):
 
 def as_seen(name):
     """Types show neither the bits of a lookup nor how an activation's scale is found."""
-    return "lut" if name.startswith("lut") else name.replace("row", "")
+    return "lut" if name.startswith("lut") else name.replace("row", "").removeprefix("nv").removeprefix("mx")
 
 
 @settings(max_examples=20)
-@given(random_graphs.programs)
-def test_any_graph_is_what_is_reported_at_every_precision(cli, program):
-    hold_the_promises(cli, program, NARROW)
+@given(random_graphs.programs, st.permutations(NARROW))
+def test_any_graph_is_what_is_reported_at_any_precision(cli, program, precisions):
+    hold_the_promises(cli, program, precisions[:12])
 
 
-def test_a_graph_with_every_step_is_too(cli):
+def test_a_graph_with_every_step_is_too_at_every_precision(cli):
     hold_the_promises(cli, ([(step, 0, 1) for step in random_graphs.STEPS], {3}), NARROW)
 
 
@@ -173,7 +174,7 @@ def test_every_layer_of_the_onnx_node_tests_is_written_back_as_it_was_meant():
         if not readback or readback.graph.has_narrow_layers:
             continue
         try:
-            meant = pipeline.lower(pipeline.decide(readback.graph, FP16, (), Scales(Weights([]))))
+            meant = pipeline.lower(pipeline.decide(readback.graph, FP16, (), Scales(Weights([]), dict)))
         except (PrecisionUnavailableError, OracleLacksError):
             continue
         found = writeback.write_back(readback, readback.graph, meant).graph

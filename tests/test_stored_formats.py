@@ -52,7 +52,7 @@ def test_the_shaping_version_is_raised_when_the_networks_change(cli):
         opened = Source(Path(source[0]), (Path(source[1]), Path(f"{name}.safetensors")))
         model = Model(opened, opened.target(), Data())
         networks += [layers_of(model.at(precision).graph) for precision in PINNED]
-    assert (SHAPING_VERSION, digest.of_json(networks)) == (3, "")
+    assert (SHAPING_VERSION, digest.of_json(networks)) == (3, "e82396721949df949585a8e6e4f13906")
 
 
 def layers_of(graph):

@@ -147,7 +147,11 @@ def explain(
     source: "Source",
     precision: Annotated[str | None, options.precision_option("The precision whose error to trace.")] = None,
     inputs: options.Inputs = None,
+    samples: options.Samples = None,
     top: Annotated[int, Option(min=0, metavar="N", help="How many layers to show; 0 for all. JSON has all.")] = 15,
+    trials: Annotated[
+        int, Option(min=0, metavar="N", help="The most runs that follow errors to the outputs; 0 for none.")
+    ] = 96,
     device: Annotated[Literal["auto", "cpu"], Option(hidden=True)] = "auto",
     rounding: options.Rounding = "fused",
     markdown: options.Markdown = None,
@@ -160,9 +164,9 @@ def explain(
     from tensoracle_cli.model.samples import open_data
     from tensoracle_cli.workflows.explain import explain
 
-    data = open_data(inputs or ())
+    data = open_data(inputs or (), samples, out)
     out.plan_reports((source.recipe, *source.weights, *data.files()), markdown=markdown, html=html)
-    explained = explain(source, options.parsed(precision), data, rounding, out)
+    explained = explain(source, options.parsed(precision), data, rounding, trials, out)
     out.show(by_layer.explained_json(explained), lambda: by_layer.explained_document(explained, top))
 
 
@@ -170,20 +174,24 @@ def calibrate(
     source: "Source",
     output: Annotated[Path, options.output_option("SCALES", "The .safetensors file to write.")],
     precisions: Annotated[
-        list[str] | None, options.precision_option("int8 or fp8, or a form of either. Repeatable. [default: both]")
+        list[str] | None, options.precision_option("A format, or a form of one. Repeatable. [default: int8 and fp8]")
     ] = None,
     inputs: options.Inputs = None,
     samples: options.Samples = None,
     method: Annotated[
-        Literal["max", "percentile", "mse"],
-        Option(help="Where to clip: nowhere, at a percentile, or for the least squared error."),
+        Literal["max", "percentile", "mse", "fit"],
+        Option(
+            help="Where to clip: nowhere, at a percentile, or for the least squared error. "
+            "fit is the most accurate: it smooths the inputs, and rounds the weights against the data."
+        ),
     ] = "max",
     percentile: Annotated[float | None, Option(metavar="X", help="For --method percentile. [default: 99.99]")] = None,
+    mask: Annotated[str | None, Option(metavar="NAME", help="Leave out the positions where this input is 0.")] = None,
     device: Annotated[Literal["auto", "cpu"], Option(hidden=True)] = "auto",
     *,
     out: Output,
 ) -> None:
-    """Find activation scales for int8 and fp8."""
+    """Find scales for a format, or fit the weights to it."""
     from tensoracle_cli.cli.reports import by_layer
     from tensoracle_cli.model.samples import open_data
     from tensoracle_cli.workflows.calibrate import calibrate
@@ -191,9 +199,8 @@ def calibrate(
     if percentile is not None and method != "percentile":
         raise InputError("--percentile goes with --method percentile")
     data = open_data(inputs or (), samples, out)
-    found = calibrate(
-        source, options.all_parsed(precisions), data, output, method, 99.99 if percentile is None else percentile, out
-    )
+    percentile = 99.99 if percentile is None else percentile
+    found = calibrate(source, options.all_parsed(precisions), data, output, method, percentile, mask, out)
     out.show(by_layer.calibrated_json(found), lambda: by_layer.calibrated_document(found))
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
 
-from tensoracle_cli.dtypes import DTYPE, short_name
+from tensoracle_cli.dtypes import DTYPE
 from tensoracle_cli.ir.products import Product
 from tensoracle_cli.ir.reasons import Note
 
@@ -31,6 +31,15 @@ class Calibration(Enum):
     FOR_CONVOLUTIONS = auto()  # Without one they stay wide. Matmuls need none.
 
 
+@dataclass(frozen=True)
+class Blocks:
+    """Runs along K that have a scale each."""
+
+    sizes: tuple[int, ...]  # K is padded to the first. A form that is as released takes the first that divides K.
+    scales: str  # Their tensor type.
+    of_input: bool = False  # The activation has them too, with scales that the engine computes.
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Format:
     """A way to compute the products with constant weights below 16 bits. `passes/formats` has a file for each."""
@@ -39,18 +48,26 @@ class Format:
     codes: str | None  # The tensor type of the quantized weights. None where they are no tensor of the network.
     first_sm: int  # The first GPU generation that has it.
     calibration: Calibration = Calibration.NONE
+    scales_of: str | None = None  # The format whose stored scales serve this one too.
+    blocks: Blocks | None = None  # Without them each output channel has one scale.
+    smooths: bool = False  # Fitting tries factors on its input's channels.
     convolutions: bool = False  # It covers them, as well as matmuls.
     narrow_forms: bool = True  # FORMAT-fp16 and FORMAT-bf16 exist.
     released: bool = False  # Its bare form is as old as release 0.1, and keeps the arithmetic that it had.
     lower: Callable[[Any], int]  # Given a `passes.site.Site`, adds the layers and returns their result.
-    obstacle: Callable[[Product], Note | None] = lambda _: None  # Why it cannot take a product that it covers.
     remark: Callable[[Product], Note | None] = lambda _: None  # What to say of one that it takes.
     admit: Callable[[Sequence[Product]], None] = lambda _: None  # Raises where all that it takes are too much.
 
     @property
     def scales_name(self) -> str:
-        """Stored scales go by the type of the codes, so that one file serves every format that has it."""
-        return short_name(self.codes or self.name)
+        return self.scales_of or self.name
+
+    def padded(self, depth: int) -> int:
+        return depth + -depth % self.blocks.sizes[0] if self.blocks else depth
+
+    def block(self, depth: int) -> int:
+        """How many of a row's weights share a scale."""
+        return next(size for size in (*(self.blocks.sizes if self.blocks else ()), depth) if depth % size == 0)
 
 
 @dataclass(frozen=True)

@@ -84,6 +84,11 @@ class Product:
         fits = all(sizes[letter] in (-1, own[letter]) for letter in summed)
         return None if summed and is_plain and fits else Note(Reason.NOT_A_MATMUL)
 
+    @property
+    def reading(self) -> tuple[int, Axes, Axes]:
+        """Equal for matmuls that multiply the same rows."""
+        return self.data, self.layout.data_order, self.layout.depths
+
     @cached_property
     def layout(self) -> Layout:
         """Of a matmul or an Einsum that has no obstacle."""

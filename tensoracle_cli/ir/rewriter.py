@@ -13,6 +13,7 @@ import numpy as np
 from tensoracle_cli.arrays import numpy_dtype
 from tensoracle_cli.ir.graph import Graph, Node, Tensor, live_nodes
 from tensoracle_cli.ir.operators import Activation, Binary, Op, Reduction, Unary
+from tensoracle_cli.ir.precision import Blocks
 
 Shape = tuple[int, ...]
 
@@ -52,6 +53,13 @@ class Rewriter:
             onnx_node=served.onnx_node,
             also_serves=served.also_serves,
         )
+        return number
+
+    def add_output(self, first: int, made: Tensor) -> int:
+        """A further result of the layer that was just added."""
+        number, self._next = self._next, self._next + 1
+        self.tensors[number] = made
+        self._added[first] = replace(self._added[first], outputs=(*self._added[first].outputs, number))
         return number
 
     def repeat(self, node: Node, inputs: Sequence[int | None], shape: Shape) -> int:
@@ -214,11 +222,18 @@ class Builder:
     def quantize(self, role: str, x: int, scale: int, codes: str, axis: int = -1) -> int:
         return self.add(f"{role}_quantize", Op.QUANTIZE, [x, scale], codes, self.shape(x), axis=axis)
 
-    def dequantize(self, role: str, codes: int, scale: int, axis: int = -1) -> int:
-        """The scale's shape gives the block, and its type the result's."""
-        return self.add(
-            f"{role}_dequantize", Op.DEQUANTIZE, [codes, scale], self.dtype(scale), self.shape(codes), axis=axis
-        )
+    def quantize_blocks(self, x: int, outer: int | None, codes: str, blocks: Blocks) -> tuple[int, int]:
+        """Along the last axis. Returns the codes and their scales."""
+        shape, size = self.shape(x), blocks.sizes[0]
+        attrs = {"axis": len(shape) - 1, "block_size": size, "block_shape": ()}
+        inputs = [x] if outer is None else [x, outer]
+        made = self.add("input_quantize", Op.DYNAMIC_QUANTIZE, inputs, codes, shape, **attrs)
+        return made, self._rewriter.add_output(made, Tensor(blocks.scales, (*shape[:-1], shape[-1] // size)))
+
+    def dequantize(self, role: str, codes: int, scale: int, axis: int = -1, dtype: str | None = None) -> int:
+        """The scale's shape gives the block, and its type the result's unless that is given."""
+        dtype = dtype or self.dtype(scale)
+        return self.add(f"{role}_dequantize", Op.DEQUANTIZE, [codes, scale], dtype, self.shape(codes), axis=axis)
 
 
 def _order(axes: Sequence[int]) -> Shape:

@@ -5,7 +5,8 @@ import numpy as np
 from tensoracle_cli.arrays import Array, carrier, numpy_dtype
 from tensoracle_cli.dtypes import LARGEST, QUANTIZED_RANGE, is_float, largest_code
 
-_LAYOUTS = {"float16": (10, -14), "float8_e4m3fn": (3, -6)}  # The bits of mantissa, and the lowest normal exponent.
+# The bits of mantissa, and the lowest normal exponent.
+_LAYOUTS = {"float16": (10, -14), "float8_e4m3fn": (3, -6), "float4_e2m1fn": (1, 0)}
 _BLOCK = 1 << 15  # Elements that stay in the CPU's cache over several passes.
 
 

@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property, partial
+from itertools import islice
 from pathlib import Path
+from typing import TypeVar
 
 from tensoracle_cli.arrays import Array
 from tensoracle_cli.comparison.limits import Limits
@@ -16,18 +18,19 @@ from tensoracle_cli.model.definition import TypedBy
 from tensoracle_cli.model.model import Model, Variant
 from tensoracle_cli.model.samples import Data, generated
 from tensoracle_cli.model.source import Source
-from tensoracle_cli.oracle.blame import Blame, blame
 from tensoracle_cli.oracle.evaluate import Oracle
+from tensoracle_cli.oracle.pairing import Pairing
 from tensoracle_cli.oracle.rewrites import widened
 from tensoracle_cli.tensors.folders import list_samples, partners
 from tensoracle_cli.tensors.headers import open_tensors
 from tensoracle_cli.tensors.spool import Spool
 from tensoracle_cli.tensors.stored import StoredTensor
 
+T = TypeVar("T")
 Outputs = Iterable[Mapping[str, Array]]  # One for each batch. It may be gone through many times.
 References = Iterable[Mapping[str, Values]]
 
-_HARMLESS_OVERFLOW = 1e-3  # Relative L2 change of the outputs. A mask that reaches -inf changes nothing.
+HARMLESS_OVERFLOW = 1e-3  # Relative L2 change of the outputs. A mask that reaches -inf changes nothing.
 
 
 class Baseline:
@@ -57,24 +60,25 @@ class Baseline:
         io, profile = self.plain.graph.io, self.plain.definition.shapes.profile
         return iter([generated(io, profile)]) if self.is_generated else self.data.arrays(io, profile)
 
-    def blame(self, variant: Variant, rounding: str) -> list[Blame]:
-        """On the first batch."""
-        same_tensors = variant.definition is self.plain.definition
-        return blame(variant.unpruned, self.graph, next(self.batches()), rounding, same_tensors=same_tensors)
+    def batch(self, index: int) -> dict[str, Array]:
+        return next(islice(self.batches(), index, None))
+
+    def pairing(self, variant: Variant, rounding: str) -> Pairing:
+        return Pairing(variant.unpruned, self.graph, rounding, same_tensors=variant.definition is self.plain.definition)
 
     def evaluate(self, oracle: Oracle) -> Outputs:
         return self.outputs_of(oracle.run)
 
     def outputs_of(self, run: Callable[[dict[str, Array]], Mapping[str, Array]]) -> Outputs:
-        def each() -> Iterator[Mapping[str, Array]]:
-            for index, batch in enumerate(self.batches()):
-                try:
-                    yield run(batch)
-                except InputError as error:
-                    error.message = f"{self.data.names[index]}: " * self.data.from_samples + error.message
-                    raise
+        return Spool(self.each(run))
 
-        return Spool(each())
+    def each(self, run: Callable[[dict[str, Array]], T]) -> Iterator[T]:
+        for index, batch in enumerate(self.batches()):
+            try:
+                yield run(batch)
+            except InputError as error:
+                error.message = (f"{self.data.names[index]}: " if self.data.from_samples else "") + error.message
+                raise
 
     def tally(
         self, outputs: Outputs, against: References, limits: Limits, precision: AnyPrecision
@@ -86,12 +90,16 @@ class Baseline:
         samples = [Sample(name, partial(mask, index)) for index, name in enumerate(names)]
         return tally(outputs, against, limits, str(precision), samples)
 
-    def require_usable(self, limits: Limits) -> None:
-        limits.named_outputs(self.graph.outputs)
-        for name in (name for name in limits.masks if name not in self.graph.inputs):
+    def require_mask(self, name: str | None) -> None:
+        if name is not None and name not in self.graph.inputs:
             raise InputError(
                 f"the mask {name!r} is not an input", hint=f"The inputs are: {listing(self.graph.inputs)}."
             )
+
+    def require_usable(self, limits: Limits) -> None:
+        limits.named_outputs(self.graph.outputs)
+        for name in limits.masks:
+            self.require_mask(name)
         if not self.data.from_samples and limits.any_per_sample:
             self.listener.warn("with no --samples there is one sample, so --per-sample changes nothing")
 
@@ -104,7 +112,7 @@ class Baseline:
         """Whether the outputs would be others if the narrow types had no largest value."""
         verdicts = tally(outputs, self.evaluate(Oracle(graph, rounding, bounded=False)))
         errors = [verdict.comparison.relative_l2_error for verdict in verdicts.values()]
-        return any(error is None or error > _HARMLESS_OVERFLOW for error in errors)
+        return any(error is None or error > HARMLESS_OVERFLOW for error in errors)
 
     def references(self, path: Path) -> list[dict[str, StoredTensor]]:
         """A file for --input; for --samples, a folder with a file of the same name for each batch."""

@@ -88,9 +88,10 @@ class Model:
             return Variant(definition, FP32)
         if not isinstance(precision, Precision):
             raise InputError(f"unknown precision {precision.name!r}", hint=f"The precisions are: {precision_names()}.")
-        warnings, scales = self._policy_warnings(definition, precision), Scales(self._reader.weights)
+        warnings = self._policy_warnings(definition, precision)
+        scales = Scales(self._reader.weights, lambda: definition.made_for)
         placement = decide(definition.graph, replace(precision, sums=self.source.sums), self.rules, scales)
-        warnings += [*placement.warnings, *scales.warnings(lambda: definition.made_for)]
+        warnings += [*placement.warnings, *scales.warnings()]
         return Variant(definition, precision, warnings, placement)
 
     def require_rules_match(self, definition: Definition) -> None:

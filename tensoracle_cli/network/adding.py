@@ -19,7 +19,11 @@ class _Call(NamedTuple):
     network: Network
     x: Sequence[Any]  # The inputs.
     attrs: Mapping[str, Any]
-    dtype: str  # The first output's.
+    dtypes: Sequence[str]  # The outputs'.
+
+    @property
+    def dtype(self) -> str:
+        return self.dtypes[0]
 
     def mode(self, enumeration: str, attribute: str) -> Any:
         return getattr(getattr(self.network.trt, enumeration), self.attrs[attribute])
@@ -52,6 +56,10 @@ _CONSTRUCTORS: dict[Op, tuple[str, Callable[[_Call], Sequence[Any]]]] = {
     Op.CONVOLUTION: ("add_convolution_nd", _Call.convolution),
     Op.DECONVOLUTION: ("add_deconvolution_nd", _Call.convolution),
     Op.DEQUANTIZE: ("add_dequantize", lambda c: (*c.x[:2], trt_dtype(c.dtype))),
+    Op.DYNAMIC_QUANTIZE: (
+        "add_dynamic_quantize",
+        lambda c: (c.x[0], c.attrs["axis"], c.attrs["block_size"], *map(trt_dtype, c.dtypes)),
+    ),
     Op.EINSUM: ("add_einsum", lambda c: (c.x, c.attrs["equation"])),
     Op.ELEMENTWISE: ("add_elementwise", lambda c: (*c.x, c.mode("ElementWiseOperation", "op"))),
     Op.GATHER: ("add_gather_v2", lambda c: (*c.x, c.mode("GatherMode", "mode"))),
@@ -90,10 +98,10 @@ _CONSTRUCTORS: dict[Op, tuple[str, Callable[[_Call], Sequence[Any]]]] = {
 _ATTENTION_INPUTS = ("mask", "normalization_quantize_scale", "query_lengths", "key_value_lengths")
 
 
-def add_layer(network: Network, node: Node, inputs: Sequence[Any], dtype: str) -> Any:
+def add_layer(network: Network, node: Node, inputs: Sequence[Any], dtypes: Sequence[str]) -> Any:
     """Returns the layer, or for attention the object that stands for its two."""
     method, arguments = _CONSTRUCTORS[node.op]
-    layer = getattr(network.raw, method)(*arguments(_Call(network, inputs, node.attrs, dtype)))
+    layer = getattr(network.raw, method)(*arguments(_Call(network, inputs, node.attrs, dtypes)))
     if layer is None:
         raise network.refusal()
     layer.name = node.name

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from tensoracle_cli.arrays import Array
+from tensoracle_cli.arrays import Array, packed
 from tensoracle_cli.dtypes import DTYPE_OF_TENSORRT, TENSORRT_DTYPE
 from tensoracle_cli.errors import InputError
 from tensoracle_cli.network import memory
@@ -71,7 +71,7 @@ def _acceptable(array: Array, *, copy: bool) -> tuple[str, Array, int]:
     if dtype not in TENSORRT_DTYPE:
         raise InputError(f"TensorRT has no {dtype} weights", origin=users_line())
     native = np.float32 if dtype == "float32" else array.dtype if array.dtype.isnative else array.dtype.newbyteorder()
-    return dtype, memory.packed(array.astype(native, order="C", copy=copy)), array.size
+    return dtype, packed(array.astype(native, order="C", copy=copy)), array.size
 
 
 def _live_copy(dtype: str, address: int, count: int) -> Array:

@@ -9,11 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from tensoracle_cli.arrays import Array, numpy_dtype
+from tensoracle_cli.arrays import FOUR_BIT, Array, numpy_dtype, unpacked
 from tensoracle_cli.dtypes import DTYPE_OF_TENSORRT
 from tensoracle_cli.errors import UnsupportedError
-
-FOUR_BIT = ("int4", "float4_e2m1fn")
 
 
 class _WeightsStruct(ctypes.Structure):
@@ -55,24 +53,13 @@ def values_of(weights: Any, owner: object) -> Array | None:
         return np.asarray(_Borrowed(weights.ctypes.data, weights.nbytes, owner, weights)).view(weights.dtype)
     dtype = DTYPE_OF_TENSORRT[weights.dtype.name]
     raw = np.asarray(_Borrowed(_address(weights), byte_count(dtype, weights.size), owner))
-    if dtype in FOUR_BIT:
-        raw = np.stack([raw & 15, raw >> 4], axis=-1).reshape(-1)[: weights.size]
-    return raw.view(numpy_dtype(dtype))
+    return unpacked(raw, dtype)[: weights.size]
 
 
 def is_borrowed(array: Any, owner: object) -> bool:
     while isinstance(array, np.ndarray):
         array = array.base
     return isinstance(array, _Borrowed) and array.owners[0] is owner
-
-
-def packed(array: Array) -> Array:
-    """An array's bytes as TensorRT wants them: four-bit values go two to a byte, the first in the low half."""
-    raw = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-    if array.dtype.name not in FOUR_BIT:
-        return raw
-    pairs = np.append(raw, np.zeros(raw.size % 2, np.uint8)).reshape(-1, 2) & 15
-    return pairs[:, 0] | (pairs[:, 1] << 4)
 
 
 def copy_if_alive(address: int, size: int) -> Array | None:

@@ -25,7 +25,7 @@ def write_back(readback: Readback, plain: Graph, meant: Graph) -> Readback:
     for node in meant.nodes:
         if node not in staying:
             inputs = [None if tensor is None else handles[tensor] for tensor in node.inputs]
-            layer = add_layer(network, node, inputs, meant.tensors[node.outputs[0]].dtype)
+            layer = add_layer(network, node, inputs, [meant.tensors[tensor].dtype for tensor in node.outputs])
             layer.metadata = "\x1f".join(readback.layers[index].metadata for index in (node.index, *node.also_serves))
             network.note_origins(node.origin)
             handles |= {tensor: layer.get_output(k) for k, tensor in enumerate(node.outputs)}

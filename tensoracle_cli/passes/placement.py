@@ -72,6 +72,13 @@ def covers(format: Format | None, product: Product) -> bool:
     return format is None or format.convolutions or product.is_matmul
 
 
+def _uneven(precision: Precision, product: Product) -> Note | None:
+    blocks = precision.format and precision.format.blocks
+    if blocks and precision.is_as_released and product.depth % blocks.sizes[-1]:
+        return because(Reason.UNEVEN_DEPTH, depth=product.depth, multiple=blocks.sizes[-1])
+    return None
+
+
 def _choose_quantized(placement: Placement, wanted: Wanted, wide: Mapping[Node, Note], scales: Scales) -> None:
     """`wide` has the layers that cannot be in the float that is wanted around them."""
     taken: dict[Format, list[Product]] = {}
@@ -83,7 +90,7 @@ def _choose_quantized(placement: Placement, wanted: Wanted, wide: Mapping[Node, 
         if passed_over := _passed_over(product, format, precision):
             placement.notes[result] = wide.get(node) or passed_over
             continue
-        found = wide.get(node) or product.obstacle or format.obstacle(product) or _scales(product, precision, scales)
+        found = wide.get(node) or product.obstacle or _uneven(precision, product) or _scales(product, precision, scales)
         if isinstance(found, Note):
             placement.notes[result] = found
             refused.append(f"{node.name} ({found})")
@@ -91,7 +98,9 @@ def _choose_quantized(placement: Placement, wanted: Wanted, wide: Mapping[Node, 
         placement.precisions[result] = precision
         placement.scales[node] = found
         taken.setdefault(format, []).append(product)
-        if remark := format.remark(product):
+        depth = found.depth(precision, product)
+        padding = because(Reason.PADDED_DEPTH, depth=product.depth, padded=depth) if depth > product.depth else None
+        if remark := padding or format.remark(product):
             placement.notes[result] = remark
             remarks.append(f"{node.name}: {remark}")
     for format, products in taken.items():
@@ -113,11 +122,11 @@ def _passed_over(product: Product, format: Format, precision: Precision) -> Note
 def _scales(product: Product, precision: Precision, scales: Scales) -> LayerScales | Note:
     format, floats = precision.format, precision.floats
     assert format
-    if format.calibration is Calibration.NONE:
-        return LayerScales()
-    if format.calibration is Calibration.FOR_CONVOLUTIONS and product.is_matmul:
-        return LayerScales(None, scales.of_weights(format, product))
-    key, scale = f"{format.scales_name}.{product.node.name}.input_scale", scales.of_input(format, product)
+    by_rows = format.calibration is Calibration.FOR_CONVOLUTIONS and product.is_matmul
+    found = scales.of(format, product, with_input=format.calibration is not Calibration.NONE and not by_rows)
+    if format.calibration is Calibration.NONE or by_rows:
+        return found
+    key, scale = f"{format.scales_name}.{product.node.name}.input_scale", found.input
     if scale is None and format.calibration is Calibration.FOR_CONVOLUTIONS:
         return because(Reason.NO_ROWS, key=key)
     if scale is None and product.node.op is Op.EINSUM:  # A scales file of release 0.1 has none for an Einsum.
@@ -133,7 +142,7 @@ def _scales(product: Product, precision: Precision, scales: Scales) -> LayerScal
         if not lowest / slack <= scale <= LARGEST[floats.dtype]:
             return because(Reason.SCALE_OUT_OF_RANGE, scale=scale, floats=floats)
         scale = max(scale, lowest)
-    return LayerScales(scale, scales.of_weights(format, product))
+    return found._replace(input=scale)
 
 
 def _require_something_narrow(placement: Placement, *, excused: bool) -> None:

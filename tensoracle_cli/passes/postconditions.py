@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from tensoracle_cli.dtypes import is_float
 from tensoracle_cli.errors import BuildError
 from tensoracle_cli.ir.graph import Graph, Node
+from tensoracle_cli.ir.grids import E8M0
 from tensoracle_cli.ir.operators import PRODUCTS, RETYPABLE, WEIGHT_ATTRIBUTES, Op
 from tensoracle_cli.ir.precision import Calibration, Precision
 from tensoracle_cli.passes.placement import Placement
@@ -57,7 +58,9 @@ def _disagreeing_types(graph: Graph, before: Graph) -> Iterator[str]:
         elif node.op is Op.QUANTIZE:
             agree = types[0] == types[1]
         elif node.op is Op.DEQUANTIZE:
-            agree = types[1] == types[-1]
+            agree = types[1] in (types[-1], E8M0)
+        elif node.op is Op.DYNAMIC_QUANTIZE:
+            agree = len(set(types[: len(node.reads)])) == 1
         else:
             agree = node.op in (Op.CAST, Op.CONSTANT) or not any(map(is_float, types))
         if not agree:
@@ -82,5 +85,5 @@ def _has(graph: Graph, decided: Graph, layer: Node, precision: Precision) -> boo
     found = [codes for node in products for tensor in node.reads if (codes := graph.codes_behind(tensor))]
     if format is None or format.codes is None:
         return not found and len(products) == (format is None)
-    operands = 1 if format.calibration is Calibration.NONE else 2
+    operands = 2 if format.calibration is not Calibration.NONE or (format.blocks and format.blocks.of_input) else 1
     return len(products) == 1 and len(found) >= operands and set(found) == {format.codes}

@@ -37,8 +37,7 @@ def _groups(placement: Placement) -> Iterator[list[tuple[Product, LayerScales]]]
         precision, scales = placement.of(product.node), placement.scales.get(product.node, LayerScales())
         key: Hashable = product.node
         if product.is_matmul and product.width and not product.obstacle and not precision.is_as_released:
-            reading = (product.data, product.layout.data_order, product.layout.depths)
-            key = (reading, precision, scales.input, scales.weights is None)
+            key = (product.reading, precision, scales.input, scales.weights is None, scales.smoothing)
         if precision.format or precision.floats is not Float.FP32:
             groups[key].append((product, scales))
     return (group for group in groups.values() if len(group) > 1 or placement.of(group[0][0].node).format)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from tensoracle_cli.arrays import Array
 from tensoracle_cli.cache import digest
 from tensoracle_cli.errors import InputError
 from tensoracle_cli.ir.graph import Graph, is_automatic
@@ -18,6 +19,11 @@ def made_for_digests(graph: Graph) -> dict[str, str]:
         "network": digest.of_json([[node.name, node.kind] for node in nodes]),
         "weights": digest.of_json([digest.of_bytes(array.view(np.uint8).data) for array in arrays]),
     }
+
+
+def weights_digest(weights: Array) -> str:
+    """Of one layer's fp32 weights, with the output channels first. Stored files hold these too."""
+    return digest.of_bytes(np.ascontiguousarray(weights).reshape(-1).view(np.uint8).data)
 
 
 def mismatch(

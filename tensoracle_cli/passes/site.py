@@ -5,30 +5,21 @@ stored K x N an engine takes nearly three times as long.
 """
 
 from collections.abc import Callable, Hashable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
 from tensoracle_cli.arrays import Array, numpy_dtype
-from tensoracle_cli.dtypes import LARGEST, SMALLEST_NORMAL, SMALLEST_POSITIVE, largest_code
-from tensoracle_cli.errors import InputError
+from tensoracle_cli.dtypes import SMALLEST_NORMAL, largest_code
+from tensoracle_cli.ir import grids
 from tensoracle_cli.ir.operators import Binary, Reduction, Unary
 from tensoracle_cli.ir.precision import Float, Precision
 from tensoracle_cli.ir.products import Product
 from tensoracle_cli.ir.rewriter import Builder
-from tensoracle_cli.ir.rounding import quantize, round_to, scale_for
-from tensoracle_cli.oracle.evaluate import fold
+from tensoracle_cli.ir.rounding import quantize, scale_for
+from tensoracle_cli.passes.fitted import Rounded
 from tensoracle_cli.passes.scales import LayerScales
-
-
-def weights_of(product: Product) -> Array:
-    """A matmul's as N x K; a convolution's kernel. Either way the output channels are on the first axis."""
-    kernel = product.node.attrs.get("kernel")
-    values = fold(product.graph, product.node.reads[1 - product.data_position]) if kernel is None else kernel
-    values = values.reshape(product.weight_shape)
-    if product.is_matmul:
-        return values.transpose(product.layout.weight_order).reshape(product.width, product.depth)
-    return values
+from tensoracle_cli.passes.weights import finite_weights_of, weights_of
 
 
 class Site:
@@ -46,19 +37,23 @@ class Site:
     ) -> None:
         self.build, self.product, self.floats = build, group[0][0], precision.floats
         self._group, self._shared, self._node = group, shared, build.node
+        self._format, self._depth = precision.format, group[0][1].depth(precision, self.product)
         self._codes = (precision.format and precision.format.codes) or ""
 
     @cached_property
+    def _fitted(self) -> Rounded | None:
+        parts = [scales.fitted.read() for _, scales in self._group if scales.fitted]
+        return Rounded(*map(np.concatenate, zip(*parts, strict=True))) if parts else None
+
+    @cached_property
     def weights(self) -> Array:
-        """In fp32."""
-        parts = [weights_of(product) for product, _ in self._group]
-        for values, (product, _) in zip(parts, self._group, strict=True):
-            if not np.isfinite(values).all():
-                raise InputError(
-                    f"the weights of {product.node.name!r} are not finite, so they cannot be quantized",
-                    origin=product.node.origin,
-                )
-        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+        """In fp32. Fitted ones are their codes times their scales, so that rounding them gives those codes again."""
+        if self._fitted:
+            values = grids.over_blocks(*self._fitted, np.multiply)
+            return values if self.product.is_matmul else values.reshape(self.product.weight_shape)
+        parts = [finite_weights_of(product) for product, _ in self._group]
+        values = parts[0] if len(parts) == 1 else np.concatenate(parts)
+        return grids.padded(values, self._depth) if self.product.is_matmul else values
 
     def weights_as_they_are(self) -> int:
         dtype = numpy_dtype(self.floats.dtype)
@@ -80,7 +75,14 @@ class Site:
             return data
         order, depths = self.product.layout.data_order, self.product.layout.depths
         shape = (*[0] * (len(order) - len(depths)), self.product.depth) if len(depths) > 1 else None
-        return self.once((data, order, shape), lambda: self.build.shuffle(data, first=order, shape=shape))
+        rows = self.once((data, order, shape), lambda: self.build.shuffle(data, first=order, shape=shape))
+        scales = self._group[0][1]
+        if scales.fitted and (factors := scales.fitted.factors) is not None:
+            rows = self.once((rows, scales.smoothing), partial(self.build.scaled, "smoothing", rows, factors))
+        if self._depth > self.product.depth:
+            last = len(self.build.shape(rows)) - 1
+            rows = self.once((rows, self._depth), partial(self.build.slice, "pad", rows, last, 0, self._depth))
+        return rows
 
     def once(self, key: Hashable, make: Callable[[], int]) -> int:
         """Products that ask under one key share the tensor, as query, key and value share their input's Q/DQ pair."""
@@ -119,11 +121,12 @@ class Site:
         stored, values = self._stored_weight_scales, self.weights
         peaks = np.abs(values).reshape(len(values), -1).max(1, initial=0)
         scales = scale_for(peaks, self._codes) if stored is None else stored
+        scales = self._fitted.scales[:, 0] if self._fitted else scales
         if self.floats is Float.FP32:
             return self.multiply(x, self._quantized_weights(values, scales))
         scales = np.broadcast_to(scales, peaks.shape)
         if not self.product.is_matmul:
-            return self.multiply(x, self._quantized_weights(values, self.storable(scales, self.floats)))
+            return self.multiply(x, self._quantized_weights(values, grids.storable(scales, self.floats.dtype)))
         # A narrow scale for each channel of a matmul's weights gives NaN. So Q/DQ gets one, near the usual channel's
         # so that the product stays near its true size, and the rest of each channel's scale multiplies the product.
         usual = np.median(scales[peaks > 0]) if peaks.any() else 1
@@ -142,6 +145,42 @@ class Site:
         wide = build.constant("weight_values", values, self.floats.dtype)
         return build.dequantize("weight", build.quantize("weight", wide, factor, self._codes, axis), factor, axis)
 
+    def weights_in_blocks(self, scale_type: str) -> tuple[Array, Array, float]:
+        """The codes, their blocks' scales, and the scale of those scales."""
+        assert self._format
+        peaks = grids.block_peaks(self.weights, self._format.block(self._depth))
+        scales = self._fitted.scales if self._fitted else peaks / largest_code(self._codes)
+        outer = grids.outer_scale(scales, scale_type)
+        scales = grids.storable(scales, scale_type, outer)
+        return self.codes(grids.over_blocks(self.weights, scales, np.divide)), scales / outer, outer
+
+    def product_in_blocks(self) -> int:
+        """Both sides have blocks. The engine finds the activation's scales, and takes only two or three axes for it."""
+        assert self._format and self._format.blocks
+        build, blocks, stored = self.build, self._format.blocks, self._group[0][1].input
+        is_flattened = len(build.shape(self.x)) > 3
+
+        def dequantized(role: str, codes: int, scales: int, outer: int | None) -> int:
+            scales = scales if outer is None else build.dequantize(f"{role}_scales", scales, outer)
+            return build.dequantize(role, codes, scales, len(build.shape(codes)) - 1, self.floats.dtype)
+
+        def outer_scale(role: str, value: float | None) -> int | None:
+            return None if stored is None else build.constant(f"{role}_scale", value, self.floats.dtype)
+
+        def quantize_input() -> int:
+            x = build.shuffle(self.x, shape=(-1, self._depth)) if is_flattened else self.x
+            outer = outer_scale("input", stored)
+            return dequantized("input", *build.quantize_blocks(x, outer, self._codes, blocks), outer)
+
+        codes, scales, outer = self.weights_in_blocks(blocks.scales)
+        parts = (
+            build.constant("weight_codes", codes, self._codes),
+            build.constant("block_scales", scales, blocks.scales),
+        )
+        weights = dequantized("weight", *parts, outer_scale("weight", outer))
+        y = self.multiply(self.once((self.x, self._format, stored), quantize_input), weights)
+        return build.with_leading_axes_of(y, self.x) if is_flattened else y
+
     def codes(self, ratios: Array) -> Array:
         """Of weights that are already divided by their scales."""
         return quantize(ratios, self._codes).reshape(self.weights.shape)
@@ -154,12 +193,9 @@ class Site:
         """TensorRT refuses a single scale that has the shape of blocks."""
         return self.build.constant("weight_scale", scales if scales.size > 1 else scales.reshape(()), floats.dtype)
 
-    def storable(self, scales: Array, floats: Float) -> Array:
-        """The nearest positive, finite values of a narrow float."""
-        return round_to(scales.clip(SMALLEST_POSITIVE[floats.dtype], LARGEST[floats.dtype]), floats.dtype)
-
     def _normal(self, scales: Array) -> Array:
-        return self.storable(np.asarray(scales, np.float32).clip(SMALLEST_NORMAL[self.floats.dtype]), self.floats)
+        dtype = self.floats.dtype
+        return grids.storable(np.asarray(scales, np.float32).clip(SMALLEST_NORMAL[dtype]), dtype)
 
     def multiply(self, x: int, weights: int) -> int:
         """The layer's own product, on other operands."""

@@ -1,15 +1,50 @@
 """`explain`: which layers a precision's error comes from."""
 
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from tensoracle_cli.dtypes import LARGEST
 from tensoracle_cli.errors import InputError
 from tensoracle_cli.events import Listener
-from tensoracle_cli.ir.precision import FP32, AnyPrecision
-from tensoracle_cli.model.baseline import Baseline
+from tensoracle_cli.ir.graph import Graph, Node
+from tensoracle_cli.ir.operators import PRODUCTS, Op
+from tensoracle_cli.ir.precision import FP32, AnyPrecision, Float
+from tensoracle_cli.model.baseline import HARMLESS_OVERFLOW, Baseline
+from tensoracle_cli.model.model import Variant
 from tensoracle_cli.model.samples import GENERATED, Data
 from tensoracle_cli.model.source import Source
-from tensoracle_cli.oracle.blame import Blame
+from tensoracle_cli.oracle.blame import Blame, add_blame
+from tensoracle_cli.oracle.evaluate import Overflow
+from tensoracle_cli.oracle.pairing import Pairing
+from tensoracle_cli.oracle.reach import Reach, reaches
+from tensoracle_cli.passes.regions import find_regions
+
+
+@dataclass(frozen=True)
+class Layer:
+    """Together with the casts, Q/DQ pairs and constants that feed it. Errors are relative L2."""
+
+    node: Node
+    includes: tuple[Node, ...]
+    reach: Reach | None
+    local: float  # Given exact inputs. Infinite where the result is not finite, unless that is harmless.
+    accumulated: float
+    largest: float
+    overflow: tuple[Node, Overflow] | None
+    is_harmless: bool  # It overflows, or holds what has, and the outputs are none the worse.
+    clipped: float | None  # The largest share of values that one of its Quantize layers clips.
+    makes_nonfinite: bool  # It is the first to do harm with a non-finite value that fp32 does not have.
+
+    @property
+    def headroom(self) -> float:
+        """How many times its largest magnitude fp16 could hold."""
+        return LARGEST["float16"] / self.largest if self.largest else math.inf
+
+    @property
+    def does_harm(self) -> bool:
+        return self.makes_nonfinite or (self.overflow is not None and not self.is_harmless)
 
 
 @dataclass(frozen=True)
@@ -17,16 +52,87 @@ class Explained:
     source: Path
     precision: AnyPrecision
     rounding: str
-    layers: list[Blame]
+    layers: list[Layer]  # Worst first.
+    tightest: Layer | None  # Of those that fp16 would hold, the one with the least headroom.
+    samples: int
+    worst_sample: str | None  # Reach is measured on it.
     notes: list[str]
 
 
-def explain(source: Source, precision: AnyPrecision | None, data: Data, rounding: str, listener: Listener) -> Explained:
+def explain(
+    source: Source, precision: AnyPrecision | None, data: Data, rounding: str, trials: int, listener: Listener
+) -> Explained:
     if source.sm:
         source.target().require([precision or FP32])
     baseline = Baseline(source, data, listener)
     variant = baseline.at(precision)
     if variant.precision == FP32:
         raise InputError("fp32 is the baseline, so it has no error to explain", hint="Name another with --precision.")
+    pairing, blames, count = baseline.pairing(variant, rounding), dict[Node, Blame](), len(data.batches) or 1
+    with listener.counting("comparing layers", count * len(pairing.groups)) as advance:
+        errors = list(baseline.each(lambda batch: add_blame(blames, pairing, batch, advance)))
+    worst, own = errors.index(max(errors)), {node: blame.local.relative for node, blame in blames.items()}
+    with listener.counting("following errors", min(trials, sum(map(bool, own.values())))) as advance:
+        reach = reaches(pairing, own, baseline.batch(worst), trials, advance) if trials else {}
+    layers = _layers(pairing, blames, reach, _harmless(baseline, variant, pairing, blames, reach, rounding))
+    layers.sort(key=lambda it: (not it.makes_nonfinite, not it.does_harm, -(it.reach or Reach(0)).error, -it.local))
     notes = [*variant.warnings, *([GENERATED] if baseline.is_generated else [])]
-    return Explained(source.recipe, variant.precision, rounding, baseline.blame(variant, rounding), notes)
+    name, tightest = data.names[worst] if data.from_samples else None, _tightest(baseline.graph, layers)
+    return Explained(source.recipe, variant.precision, rounding, layers, tightest, count, name, notes)
+
+
+def _harmless(
+    baseline: Baseline,
+    variant: Variant,
+    pairing: Pairing,
+    blames: Mapping[Node, Blame],
+    reach: Mapping[Node, Reach],
+    rounding: str,
+) -> set[Node]:
+    """All that overflow, if the outputs would be the same with no limit to the range. Otherwise only masks can be."""
+    broken = {node for node, blame in blames.items() if blame.breaks}
+    if not broken or not baseline.overflow_matters(variant.unpruned, rounding, baseline.evaluate(pairing.ours)):
+        return broken
+    masks = broken & _before_softmax(pairing.ours.graph)
+    return {node for node in masks if node in reach and reach[node].error <= HARMLESS_OVERFLOW}
+
+
+def _layers(
+    pairing: Pairing, blames: Mapping[Node, Blame], reach: Mapping[Node, Reach], harmless: set[Node]
+) -> list[Layer]:
+    first = next((node for node, blame in blames.items() if blame.breaks and node not in harmless), None)
+    layers = []
+    for node, blame in blames.items():
+        group, errors = pairing.groups[node], (blame.local, blame.accumulated)
+        local, accumulated = (error.where_finite if node in harmless else error.relative for error in errors)
+        layer = Layer(
+            node=pairing.as_written(node),
+            includes=tuple(group[:-1]),
+            reach=reach.get(node),
+            local=local,
+            accumulated=accumulated,
+            largest=blame.largest,
+            overflow=blame.overflow,
+            is_harmless=node in harmless,
+            clipped=max((pairing.clipped[member] for member in group if member in pairing.clipped), default=None),
+            makes_nonfinite=node is first,
+        )
+        layers.append(layer)
+    return layers
+
+
+def _before_softmax(graph: Graph) -> set[Node]:
+    """The layers whose values end in a softmax before they meet any product, as a mask's do."""
+    found: set[Node] = set()
+    for node in reversed(graph.nodes):
+        readers = [reader for tensor in node.outputs for reader in graph.consumers[tensor] if reader.op is not Op.SHAPE]
+        if readers and node.op not in PRODUCTS and all(each.op is Op.SOFTMAX or each in found for each in readers):
+            found.add(node)
+    return found
+
+
+def _tightest(exact: Graph, layers: list[Layer]) -> Layer | None:
+    """Masks are left out, and so is what stays in fp32 under fp16."""
+    regions = find_regions(exact, dict.fromkeys(exact.nodes, Float.FP16))
+    names = {node.name for node in regions.narrow.keys() - _before_softmax(exact)}
+    return max((layer for layer in layers if layer.node.name in names), key=lambda layer: layer.largest, default=None)

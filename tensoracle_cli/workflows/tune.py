@@ -13,12 +13,14 @@ from tensoracle_cli.comparison.verdict import Verdict, overall
 from tensoracle_cli.errors import InputError, UnsupportedError
 from tensoracle_cli.events import Listener
 from tensoracle_cli.files import require_writable, write_whole
+from tensoracle_cli.ir.graph import Node
 from tensoracle_cli.ir.precision import FP32, AnyPrecision, Float, Precision
 from tensoracle_cli.model.baseline import Baseline
 from tensoracle_cli.model.judging import Judge, Row
 from tensoracle_cli.model.model import Model, Variant
 from tensoracle_cli.model.samples import Data
 from tensoracle_cli.model.source import Device, Source, choose_device, oracle_because
+from tensoracle_cli.oracle.blame import Blame, add_blame
 from tensoracle_cli.oracle.evaluate import Oracle
 from tensoracle_cli.passes.policy import Policy, Rule, owner, policy_text
 
@@ -108,10 +110,7 @@ class _Trials:
     def search(self) -> tuple[list[str] | None, Precision]:
         """The float around a format is far faster than fp32, so that is tried first. Only fp32 mends an overflow."""
         precision = self._placement.precision
-        local = {
-            layer.node.name: math.inf if layer.makes_nonfinite else layer.local
-            for layer in self._baseline.blame(self._narrow, self._rounding)
-        }
+        local = self._own_errors()
         for wide in dict.fromkeys([precision.unquantized if precision.format else FP32, FP32]):
             errors, costs = self._candidates(local, {precision, precision.unquantized} - {wide})
             kept = search(errors, costs, partial(self._attempt, wide), self._budget)
@@ -120,6 +119,16 @@ class _Trials:
             kept = None
         self._baseline.listener.progress("tuning", self._budget, self._budget)
         return kept, wide
+
+    def _own_errors(self) -> dict[str, float]:
+        """On the first batch."""
+        pairing, blames = self._baseline.pairing(self._narrow, self._rounding), dict[Node, Blame]()
+        add_blame(blames, pairing, self._baseline.batch(0))
+        first = next((node for node, blame in blames.items() if blame.breaks), None)
+        return {
+            pairing.as_written(node).name: math.inf if node is first else blame.local.relative
+            for node, blame in blames.items()
+        }
 
     def _leaves_some(self, rules: tuple[Rule, ...]) -> bool:
         placement = self._baseline.model.holding(rules).at(self._narrow.precision).placement

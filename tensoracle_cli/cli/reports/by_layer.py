@@ -1,28 +1,35 @@
 """The tables by layer: `explain` and `calibrate`."""
 
+import math
 import os
+from collections.abc import Iterator
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from tensoracle_cli.cli.reports.document import Column, Document, Line, Plot, Table, counted, figure, short_path
-from tensoracle_cli.oracle.blame import Blame
+from tensoracle_cli.errors import listing
 
 if TYPE_CHECKING:
     from tensoracle_cli.workflows.calibrate import Calibrated
-    from tensoracle_cli.workflows.explain import Explained
+    from tensoracle_cli.workflows.explain import Explained, Layer
 
 _PLOTTED = 30
 
 
-def _layer_json(layer: Blame) -> dict[str, Any]:
+def _layer_json(layer: "Layer") -> dict[str, Any]:
     file, line = layer.node.origin or (None, None)
     return {
         "name": layer.node.name,
         "kind": layer.node.kind,
+        "output_error": layer.reach and layer.reach.error,
+        "output_error_estimated": bool(layer.reach and not layer.reach.is_measured),
         "local_error": layer.local,
         "accumulated_error": layer.accumulated,
         "first_nonfinite": layer.makes_nonfinite,
         "overflow": layer.overflow and {"layer": layer.overflow[0].name, **asdict(layer.overflow[1])},
+        "harmless": layer.is_harmless,
+        "largest_magnitude": layer.largest,
+        "fp16_headroom": layer.headroom,
         "clipped_share": layer.clipped,
         "file": file,
         "line": line,
@@ -37,12 +44,14 @@ def explained_json(explained: "Explained") -> dict[str, Any]:
         "device": "cpu",
         "precision": str(explained.precision),
         "rounding": explained.rounding,
+        "samples": explained.samples,
+        "worst_sample": explained.worst_sample,
         "layers": layers,
         "notes": explained.notes,
     }
 
 
-def _where(layer: Blame) -> str:
+def _where(layer: "Layer") -> str:
     node = layer.node
     if node.origin:
         return f"{os.path.basename(node.origin.file)}:{node.origin.line}"
@@ -50,44 +59,81 @@ def _where(layer: Blame) -> str:
 
 
 def explained_document(explained: "Explained", top: int) -> Document:
-    shown = explained.layers[: top or None]
-    columns = [
-        Column("layer"),
-        *(Column(title, numeric=True) for title in ("adds", "so far", "clipped")),
-        Column("where"),
-    ]
-    rows = [
-        [
-            layer.node.name,
-            figure(layer.local),
-            figure(layer.accumulated),
-            "-" if layer.clipped is None else f"{layer.clipped:.2%}",
-            _where(layer),
-        ]
-        for layer in shown
-    ]
-    lines = []
-    for layer in shown:
-        if layer.overflow:
-            node, overflow = layer.overflow
-            where = f" at {short_path(node.origin.file)}:{node.origin.line}" if node.origin else ""
-            lines.append(Line(f"{node.name}{where} overflows: it {overflow}.", "bad"))
-        if layer.makes_nonfinite:
-            lines.append(Line(f"{layer.node.name} is the first layer to meet or make a non-finite value.", "bad"))
-    if len(shown) < len(explained.layers):
-        lines.append(Line(f"The worst {len(shown)} of {len(explained.layers)} layers. --top 0 shows all.", "quiet"))
-    heading = [
-        Line(
-            f"Relative L2 error by layer at {explained.precision}, on the CPU oracle ({explained.rounding} rounding)."
-        ),
-        Line("adds: the layer's own error, given exact inputs. so far: all the error there.", "quiet"),
-    ]
-    points = [(layer.node.name, 0.0, layer.local) for layer in explained.layers[:_PLOTTED] if layer.local]
+    shown, on = explained.layers[: top or None], f"on the CPU oracle ({explained.rounding} rounding)"
+    key = ["adds: its own error, given exact inputs.", "so far: all the error there."]
+    if any(layer.reach for layer in shown):
+        key.insert(0, "reaches: the outputs' error if this layer alone were narrow.")
+    heading = [Line(f"Relative L2 error by layer at {explained.precision}, {on}."), Line(" ".join(key), "quiet")]
+    lines = [*_overflows(explained.layers, shown), *_remarks(explained, shown)]
     return Document(
-        f"tensoracle explain: {explained.source.name}",
-        [*heading, Table(columns, rows), *lines, *(Line(f"Note: {note}.", "quiet") for note in explained.notes)],
-        [Plot("bars", "Error by layer", points, "relative L2 error, given exact inputs")],
+        f"tensoracle explain: {explained.source.name}", [*heading, _table(shown), *lines], [_chart(explained)]
     )
+
+
+def _table(layers: list["Layer"]) -> Table:
+    def reach(layer: "Layer") -> str | None:
+        return layer.reach and "~" * (not layer.reach.is_measured) + figure(layer.reach.error)
+
+    figures: dict[str, list[str | None]] = {
+        "reaches": list(map(reach, layers)),
+        "adds": [figure(layer.local) for layer in layers],
+        "so far": [figure(layer.accumulated) for layer in layers],
+        "clipped": [f"{layer.clipped:.2%}" if layer.clipped else None for layer in layers],
+        "largest": [figure(layer.largest) for layer in layers],
+    }
+    figures = {title: cells for title, cells in figures.items() if any(cells)}
+    rows = [
+        [layer.node.name, *(cells[row] or "-" for cells in figures.values()), _where(layer)]
+        for row, layer in enumerate(layers)
+    ]
+    return Table([Column("layer"), *(Column(title, numeric=True) for title in figures), Column("where")], rows)
+
+
+def _overflows(layers: list["Layer"], shown: list["Layer"]) -> Iterator[Line]:
+    said = set()  # Several layers may read one constant.
+    for layer in (layer for layer in shown if layer.does_harm):
+        if layer.overflow and layer.overflow[0] not in said:
+            node, overflow = layer.overflow
+            said.add(node)
+            where = f" at {short_path(node.origin.file)}:{node.origin.line}" if node.origin else ""
+            yield Line(f"{node.name}{where} overflows: it {overflow}.", "bad")
+        if layer.makes_nonfinite:
+            yield Line(f"{layer.node.name} is the first layer to meet or make a non-finite value.", "bad")
+    harmless = [layer for layer in layers if layer.is_harmless]
+    names = [layer.overflow[0].name for layer in harmless if layer.overflow] or [layer.node.name for layer in harmless]
+    if names:
+        yield Line(f"The overflow in {listing(dict.fromkeys(names), 2)} is harmless: it does not change the outputs.")
+
+
+def _remarks(explained: "Explained", shown: list["Layer"]) -> Iterator[Line]:
+    if layer := explained.tightest:
+        room = f"{layer.headroom:,.1f} times under" if layer.headroom >= 1 else "over"
+        where = f"{layer.node.name}, whose largest magnitude is {figure(layer.largest)}"
+        yield Line(f"fp16 has least headroom in {where}: {room} 65504.", "plain" if layer.headroom >= 1 else "bad")
+    if explained.samples > 1:
+        worst = f"; reaches is on the worst, {explained.worst_sample}" * any(layer.reach for layer in shown)
+        yield Line(f"The figures are over {explained.samples} samples{worst}.", "quiet")
+    if any(layer.reach and not layer.reach.is_measured for layer in shown):
+        yield Line("~ is a share of what neighbouring layers gave together. More --trials measure it.", "quiet")
+    if len(shown) < len(explained.layers):
+        yield Line(f"The worst {len(shown)} of {len(explained.layers)} layers. --top 0 shows all.", "quiet")
+    yield from (Line(f"Note: {note}.", "quiet") for note in explained.notes)
+
+
+def _chart(explained: "Explained") -> Plot:
+    """A layer that overflows has a bar as long as the longest, in another colour."""
+    layers = explained.layers[:_PLOTTED]
+    errors = [layer.reach.error if layer.reach else layer.local for layer in layers]
+    longest = max(filter(math.isfinite, errors), default=0) or 1.0
+    points = [
+        (layer.node.name, 1.0, longest) if layer.does_harm or math.isinf(error) else (layer.node.name, 0.0, error)
+        for layer, error in zip(layers, errors, strict=True)
+        if error or layer.does_harm
+    ]
+    what = (
+        "of the outputs, with this layer alone narrow" if any(each.reach for each in layers) else "given exact inputs"
+    )
+    return Plot("bars", "Error by layer", points, f"relative L2 error {what}")
 
 
 def calibrated_json(found: "Calibrated") -> dict[str, Any]:
@@ -100,16 +146,29 @@ def calibrated_json(found: "Calibrated") -> dict[str, Any]:
 
 
 def calibrated_document(found: "Calibrated") -> Document:
-    precisions = list(found.layers[0].limits)
-    columns = [
-        Column("input of"),
-        Column("largest", numeric=True),
-        *(Column("clips at", name, numeric=True) for name in precisions),
-    ]
-    rows = [[layer.name, figure(layer.peak), *map(figure, layer.limits.values())] for layer in found.layers]
     batches = counted(found.batches, "batch", "batches")
-    wrote = f"Wrote {found.path}: {counted(len(rows), 'layer')}, by {found.method}, from {batches}."
-    return Document(
-        "tensoracle calibrate",
-        [Table(columns, rows), Line(wrote), Line("Name it after the weights to use it.", "quiet")],
-    )
+    wrote = f"Wrote {found.path}: {counted(len(found.layers), 'layer')}, by {found.method}, from {batches}."
+    body = _fits(found) if found.method == "fit" else [_ranges(found)]
+    return Document("tensoracle calibrate", [*body, Line(wrote), Line("Name it after the weights to use it.", "quiet")])
+
+
+def _ranges(found: "Calibrated") -> Table:
+    limits = (Column("clips at", name, numeric=True) for name in found.formats)
+    rows = [[layer.name, figure(layer.peak), *map(figure, layer.limits.values())] for layer in found.layers]
+    return Table([Column("input of"), Column("largest", numeric=True), *limits], rows)
+
+
+def _fits(found: "Calibrated") -> list[Table | Line]:
+    columns = [Column(title, name, numeric=True) for name in found.formats for title in ("plain", "fitted")]
+    rows = []
+    for layer in found.layers:
+        fits = (layer.fits.get(name) for name in found.formats)
+        errors = (error for fit in fits for error in ((fit.plain_error, fit.error) if fit else (None, None)))
+        rows.append([layer.name, *("-" if error is None else figure(error) for error in errors)])
+    lines = [Line("Each layer's own relative L2 error, on rows that its rounding did not see.", "quiet")]
+    for name in found.formats:
+        made = [layer.fits[name] for layer in found.layers if name in layer.fits]
+        smoothed, compensated = sum(fit.exponent is not None for fit in made), sum(fit.compensated for fit in made)
+        plain = len(found.layers) - sum(fit.compensated or fit.exponent is not None for fit in made)
+        lines.append(Line(f"{name}: {smoothed} smoothed, {compensated} rounded against the data, {plain} left plain."))
+    return [Table([Column("layer"), *columns], rows), *lines]

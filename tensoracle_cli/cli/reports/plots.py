@@ -102,13 +102,15 @@ def _histogram(plot: Plot) -> Drawing:
 
 
 def _bars(plot: Plot) -> Drawing:
+    """A point with an x of 1 is a layer that overflows, whose bar has no figure."""
     left, width, pitch = 380, 860, 20
     x = _linear_axis([value for _, _, value in plot.points], left, width - _RIGHT)
     drawing = _frame(plot, x, None, width, _TOP + pitch * len(plot.points) + _BOTTOM)
-    for row, (name, _, value) in enumerate(plot.points):
-        top = _TOP + row * pitch
+    for row, (layer, overflows, value) in enumerate(plot.points):
+        top, name = _TOP + row * pitch, f"{layer} (overflows)" if overflows else layer
+        tip, tone = (name, "bad") if overflows else (f"{name}: {figure(value)}", "")
         drawing.labels.append(Label(left - 8, top + 13, name if len(name) <= 54 else f"…{name[-53:]}", "end"))
-        drawing.bars.append(Bar(left, top + 2, x.place(value) - left, pitch - 5, f"{name}: {figure(value)}"))
+        drawing.bars.append(Bar(left, top + 2, x.place(value) - left, pitch - 5, tip, tone))
     return drawing
 
 

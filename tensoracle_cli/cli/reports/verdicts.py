@@ -10,7 +10,7 @@ from tensoracle_cli.cli.reports.document import TONES, Case, Column, Document, F
 from tensoracle_cli.cli.reports.outputs import STATUS
 from tensoracle_cli.comparison.verdict import overall
 from tensoracle_cli.errors import listing
-from tensoracle_cli.ir.precision import FP32, Calibration, Precision
+from tensoracle_cli.ir.precision import FP32, Precision
 
 if TYPE_CHECKING:
     from tensoracle_cli.model.judging import Row
@@ -145,12 +145,8 @@ def _next_steps(row: "Row") -> Iterator[str]:
     else:
         yield f"`tensoracle explain -p {precision}` shows which layers the error comes from"
         if row.by_passes:
-            if (
-                isinstance(precision, Precision)
-                and precision.format
-                and precision.format.calibration is Calibration.NEEDED
-            ):
-                yield "`tensoracle calibrate --method mse`, on data like this, may find better scales"
+            if isinstance(precision, Precision) and precision.format and precision.format.codes:
+                yield f"`tensoracle calibrate --method fit -p {precision}`, on data like this, fits the weights to it"
             yield f"`tensoracle tune -p {precision} -o policy.toml` finds layers to keep wide so that the limits hold"
 
 

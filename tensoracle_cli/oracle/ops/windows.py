@@ -68,6 +68,26 @@ def _with_bias(y: Array, bias: Array | None) -> Array:
     return y if bias is None else y + bias.reshape(along(1, y.ndim))
 
 
+def unfolded(
+    x: Array,
+    *,
+    kernel_size_nd: Dims,
+    dilation_nd: Dims,
+    padding_mode: str,
+    pre_padding: Dims,
+    post_padding: Dims,
+    stride_nd: Dims,
+    **_: Any,
+) -> Array:
+    """A view of what a convolution multiplies: (images, channels, *kernel, *positions)."""
+    rank, spans = len(kernel_size_nd), _spans(kernel_size_nd, dilation_nd)
+    x = x.reshape(math.prod(x.shape[: -rank - 1]), *x.shape[-rank - 1 :])
+    around = {"pre_padding": pre_padding, "post_padding": post_padding, "stride_nd": stride_nd}
+    pads = _pads(x.shape[2:], spans, padding_mode=padding_mode, **around)
+    patches = _windows(_padded(x, pads), spans, stride_nd, dilation_nd)
+    return np.moveaxis(patches, range(2, 2 + rank), range(-rank, 0))
+
+
 def convolution(
     x: Array,
     weights: Array | None = None,
@@ -75,23 +95,18 @@ def convolution(
     *,
     kernel: Array | None,
     bias: Array | None,
-    kernel_size_nd: Dims,
-    dilation_nd: Dims,
     num_groups: int,
     num_output_maps: int,
     **window: Any,
 ) -> Array:
-    rank, spans = len(kernel_size_nd), _spans(kernel_size_nd, dilation_nd)
-    batches, x = x.shape[: -rank - 1], x.reshape(math.prod(x.shape[: -rank - 1]), *x.shape[-rank - 1 :])
-    patches = _windows(_padded(x, _pads(x.shape[2:], spans, **window)), spans, window["stride_nd"], dilation_nd)
-    positions = patches.shape[2 : 2 + rank]
+    rank, images = len(window["kernel_size_nd"]), unfolded(x, **window)
+    positions = images.shape[-rank:]
     matrix = _either(weights, kernel).reshape(num_groups, num_output_maps // num_groups, -1)
-    y = np.empty((len(x), *matrix.shape[:2], math.prod(positions)), np.float32)
-    for image, result in zip(patches, y, strict=True):  # One image at a time bounds the unfolded copy.
-        columns = np.moveaxis(image, range(1, 1 + rank), range(-rank, 0))
-        np.matmul(matrix, columns.reshape(num_groups, matrix.shape[2], -1), out=result)
-    y = _with_bias(y.reshape(len(x), num_output_maps, *positions), _either(offsets, bias))
-    return y.reshape(*batches, *y.shape[1:])
+    y = np.empty((len(images), *matrix.shape[:2], math.prod(positions)), np.float32)
+    for image, result in zip(images, y, strict=True):  # One image at a time bounds the unfolded copy.
+        np.matmul(matrix, image.reshape(num_groups, matrix.shape[2], -1), out=result)
+    y = _with_bias(y.reshape(len(y), num_output_maps, *positions), _either(offsets, bias))
+    return y.reshape(*x.shape[: -rank - 1], *y.shape[1:])
 
 
 def deconvolution(

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from tensoracle_cli.errors import listing
 from tensoracle_cli.ir.precision import BF16, FP16, FP32, AnyPrecision, Calibration, Float, OtherPrecision, Precision
-from tensoracle_cli.passes.formats import fp8, fp8row, int4, int8, int8row, lut
+from tensoracle_cli.passes.formats import fp8, fp8row, int4, int8, int8row, lut, mxfp8, nvfp4
 
 FORMATS = (
     int8.FORMAT,
@@ -12,6 +12,8 @@ FORMATS = (
     int8row.FORMAT,
     fp8row.FORMAT,
     int4.FORMAT,
+    nvfp4.FORMAT,
+    mxfp8.FORMAT,
     *lut.FORMATS,
 )
 
@@ -22,7 +24,8 @@ PRECISIONS = {
         *(Precision(each, floats) for each in FORMATS for floats in (Float if each.narrow_forms else [Float.FP32])),
     )
 }
-CALIBRATED = tuple(each for each in FORMATS if each.calibration is Calibration.NEEDED)
+CALIBRATED = {each.name: each for each in FORMATS if each.calibration is Calibration.NEEDED}
+CALIBRATED_BY_DEFAULT = (int8.FORMAT, fp8.FORMAT)
 
 # Users' gates rest on the rows that `check` takes by default, so a new format joins neither of these.
 RECIPE_DEFAULT = (FP32, FP16, BF16, Precision(int8.FORMAT), Precision(fp8.FORMAT))

@@ -17,6 +17,7 @@ FORMAT = Format(
     codes="int8",
     first_sm=75,
     calibration=Calibration.NEEDED,
+    smooths=True,
     convolutions=True,
     released=True,
     lower=lower,

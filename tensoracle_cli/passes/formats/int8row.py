@@ -18,4 +18,6 @@ def lower(site: "Site") -> int:
     return site.build.binary("row_scales", Binary.PROD, site.product_by_channels(x), peaks)
 
 
-FORMAT = replace(int8.FORMAT, name="int8row", calibration=Calibration.FOR_CONVOLUTIONS, lower=lower, released=False)
+FORMAT = replace(
+    int8.FORMAT, name="int8row", scales_of="int8", calibration=Calibration.FOR_CONVOLUTIONS, lower=lower, released=False
+)

@@ -1,0 +1,39 @@
+"""The values that a format's weights can take. They are N x K, and their scales N x blocks."""
+
+import numpy as np
+
+from tensoracle_cli.arrays import Array
+from tensoracle_cli.dtypes import LARGEST, SMALLEST_POSITIVE, largest_code
+from tensoracle_cli.ir.rounding import round_to
+
+E4M3, E8M0 = "float8_e4m3fn", "float8_e8m0fnu"
+
+
+def block_peaks(weights: Array, block: int) -> Array:
+    return np.abs(weights).reshape(len(weights), -1, block).max(-1)
+
+
+def over_blocks(values: Array, scales: Array, operation: np.ufunc) -> Array:
+    """Each value with its own block's scale."""
+    return operation(values.reshape(*scales.shape, -1), scales[..., None]).reshape(values.shape)
+
+
+def storable(scales: Array, dtype: str, outer: float = 1.0) -> Array:
+    """The nearest positive, finite scales that are `outer` times a value of the type. Powers of two are rounded up."""
+    if dtype == E8M0:
+        return np.exp2(np.ceil(np.log2(scales.clip(2.0**-126))))
+    largest = LARGEST.get(dtype) or largest_code(dtype)
+    return round_to((scales / outer).clip(SMALLEST_POSITIVE[dtype], largest), dtype) * outer
+
+
+def outer_scale(scales: Array, dtype: str) -> float:
+    """E4M3 has too little range for scales, so they have one of their own: a power of two, which any float holds."""
+    if dtype != E4M3:
+        return 1.0
+    return float(storable(scales.max(initial=0) / np.float32(largest_code(E4M3)), E8M0).clip(2.0**-24))
+
+
+def padded(values: Array, depth: int) -> Array:
+    """With zeros at the end of the last axis."""
+    more = depth - values.shape[-1]
+    return np.pad(values, [(0, 0)] * (values.ndim - 1) + [(0, more)]) if more else values

@@ -1,0 +1,100 @@
+"""A narrow graph beside its fp32 counterpart, layer by layer."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from tensoracle_cli.arrays import Array
+from tensoracle_cli.dtypes import is_float
+from tensoracle_cli.ir.graph import Graph, Node
+from tensoracle_cli.ir.operators import Op
+from tensoracle_cli.oracle.evaluate import Evaluator, Oracle, Step, Values
+from tensoracle_cli.oracle.matching import counterparts
+from tensoracle_cli.oracle.ops.quantization import clipped_share
+
+
+@dataclass
+class Error:
+    """A relative L2 error that arrays are added to. Where fp32 is not finite, as in a mask, nothing is compared."""
+
+    wrong: float = 0.0  # Sums of squares, over the places where both are finite.
+    size: float = 0.0
+    broke: bool = False  # Somewhere only fp32 was finite.
+    misshapen: bool = False
+
+    def add(self, found: Array, exact: Array) -> "Error":
+        if found.shape != exact.shape:
+            self.misshapen = True
+            return self
+        if not (both := np.isfinite(exact) & np.isfinite(found)).all():
+            self.broke |= bool((np.isfinite(exact) & ~both).any())
+            found, exact = found[both], exact[both]
+        reference = exact.astype(np.float64).ravel()
+        difference = found.ravel() - reference
+        self.wrong += float(difference @ difference)
+        self.size += float(reference @ reference)
+        return self
+
+    @property
+    def where_finite(self) -> float:
+        if self.misshapen or (self.wrong and not self.size):
+            return math.inf
+        return math.sqrt(self.wrong / self.size) if self.wrong else 0.0
+
+    @property
+    def relative(self) -> float:
+        return math.inf if self.broke else self.where_finite
+
+
+class Pairing:
+    """A group is a layer that fp32 has too, after the casts, Q/DQ pairs and constants that feed it."""
+
+    def __init__(self, narrow: Graph, exact: Graph, rounding: str, *, same_tensors: bool) -> None:
+        self.clipped: dict[Node, float] = {}  # The largest share of values that each Quantize layer has clipped.
+        self._tensors = narrow.tensors
+        self.ours, self.theirs = Oracle(narrow, rounding, watch=self.watch), Oracle(exact)
+        graph = self.ours.graph
+        self._alone = Evaluator(graph, rounding)
+        self.twin = twin = counterparts(graph, self.theirs.graph, same_tensors=same_tensors)
+        self.groups = {
+            node: [*graph.ancestors(node.reads, stop=twin.__contains__), node]
+            for node in self.ours.schedule
+            if any(tensor in twin and is_float(graph.tensors[tensor].dtype) for tensor in node.outputs)
+        }
+        self.sources = {
+            node: list(dict.fromkeys(tensor for member in group for tensor in member.reads if tensor in twin))
+            for node, group in self.groups.items()
+        }
+        self.results = {node: [tensor for tensor in node.outputs if tensor in twin] for node in self.groups}
+        self._as_written = {node.index: node for node in exact.nodes} if same_tensors else {}
+
+    def as_written(self, node: Node) -> Node:
+        return self._as_written.get(node.index, node)
+
+    def watch(self, step: Step) -> None:
+        node, given, _ = step
+        if node.op is Op.QUANTIZE:
+            share = clipped_share(given[0], given[1], node.attrs["axis"], self._tensors[node.outputs[0]].dtype)
+            self.clipped[node] = max(share, self.clipped.get(node, 0))
+
+    def alone(self, node: Node, inputs: Mapping[str, Array], exact: Callable[[int], Array]) -> list[Array]:
+        """A group's results from the fp32 graph's values, which `exact` gives by their numbers there.
+
+        The rounding at a cast back to fp32 is the narrow layer's before it, and not the wide layer's after it.
+        """
+        graph, wanted = self.ours.graph, self.results[node]
+        known: Values = self.ours.constants | {tensor: inputs[name] for name, tensor in graph.inputs.items()}
+        known |= {tensor: exact(self.twin[tensor]) for tensor in self.sources[node]}
+
+        def widens(layer: Node) -> bool:
+            return layer.op is Op.CAST and graph.tensors[layer.outputs[0]].dtype == "float32"
+
+        for cast in filter(widens, self.groups[node][:-1]):
+            if cast.reads[0] in known and is_float(graph.tensors[cast.reads[0]].dtype):
+                known[cast.outputs[0]] = known[cast.reads[0]]
+        return [
+            self._alone.materialized(tensor, value) if any(map(widens, graph.consumers[tensor])) else value
+            for tensor, value in zip(wanted, self._alone.compute(graph, wanted, known), strict=True)
+        ]
