@@ -1,6 +1,7 @@
 """`calibrate --method fit`, and its file."""
 
 import json
+import textwrap
 from pathlib import Path
 
 import numpy as np
@@ -110,6 +111,15 @@ def test_a_fit_serves_both_forms_of_the_llama_recipe_and_leaves_a_tied_embedding
     assert relative_l2(np.load("y.npy"), logits[:, -1]) < 0.05
     held = outputs(cli, *source, "fit.safetensors", *data, *whole, "-p", "int8row", "--keep", "*proj", "--keep", "lm_*")
     np.testing.assert_array_equal(held["logits"], logits)
+
+
+def test_a_recipe_does_not_see_the_file(cli):
+    source = (
+        *recipe(f"assert len(weights) == 2\n{textwrap.dedent(PAIR)}", **WEIGHTS),
+        *inputs(x=activations(2, 64, 64)),
+    )
+    cli("calibrate", *source, *FIT)
+    assert error(cli, *source, "fit.safetensors", "-p", "int8") < 0.05
 
 
 def test_one_matrix_in_two_layers_is_fitted_for_each(cli):

@@ -3,6 +3,7 @@
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from helpers import DATA, PASS_DEFAULT
@@ -40,6 +41,14 @@ def test_scales_limits_and_a_policy_of_format_1_open(cli, stored):
     row = cli("check", *SOURCE, "--input", "x.npy", "--limits", "limits.toml", "--json").json["precisions"]["int8"]
     assert (row["status"], row["narrow_share"], row["notes"]) == ("passed", 0.5, [])
     assert row["predicted"]["y"]["limits"] == {"atol": 1, "max_rel_l2": 0.01, "min_cosine": 0.99}
+
+
+@pytest.mark.parametrize("format", ["int8", "int8row", "fp8", "int4", "nvfp4", "mxfp8"])
+def test_a_scales_file_of_format_2_gives_the_outputs_that_it_gave(cli, format):
+    shutil.copytree(DATA / "scales-2", ".", dirs_exist_ok=True)
+    arguments = ("recipe.py", "weights.safetensors", "fit.safetensors", "-p", format, "--input", "x.npy")
+    assert not cli("run", *arguments, "-o", "y.npy", "--device", "cpu").err.count("made for")
+    np.testing.assert_allclose(np.load("y.npy"), np.load("expected.npz")[format], rtol=1e-4, atol=1e-4)
 
 
 def test_the_shaping_version_is_raised_when_the_networks_change(cli):

@@ -19,6 +19,7 @@ from tensoracle_cli.network import library
 from tensoracle_cli.network.definition import Network
 from tensoracle_cli.network.readback import Readback
 from tensoracle_cli.passes import audit
+from tensoracle_cli.passes.fitted import holds_codes
 from tensoracle_cli.passes.formats import PASS_DEFAULT
 from tensoracle_cli.tensors.weights import Weights
 
@@ -89,7 +90,9 @@ class Reader:
     @contextmanager
     def _recipe(self, network: Network, precision: AnyPrecision) -> Iterator[tuple[recipe.Recipe, Tracker]]:
         tracker = Tracker(self._source.recipe, self._named_files, self._anchors.folders)
-        with recipe.running(self._source.recipe, tracker, self.weights, network, precision) as loaded:
+        # Fitted scales go with smoothing and codes, which only the passes apply.
+        weights = Weights(self.weights.paths, lambda file: not holds_codes(file))
+        with recipe.running(self._source.recipe, tracker, weights, network, precision) as loaded:
             self._has_loaded, self._own_precisions = True, loaded.precisions
             yield loaded, tracker
 

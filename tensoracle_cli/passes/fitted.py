@@ -10,8 +10,10 @@ from tensoracle_cli.declaration import format_shape
 from tensoracle_cli.errors import InputError
 from tensoracle_cli.ir.precision import Format
 from tensoracle_cli.ir.products import Product
+from tensoracle_cli.tensors.headers import TensorFile
 from tensoracle_cli.tensors.weights import Weights
 
+METADATA_KEY = "tensoracle.scales"
 CODES, SCALES, FACTORS = "weight_codes", "code_scales", "input_factors"
 
 
@@ -25,6 +27,10 @@ class Fitted(NamedTuple):
 
     factors: Array | None  # K. fp16 and bf16 both hold them exactly.
     read: Callable[[], Rounded]
+
+
+def holds_codes(file: TensorFile) -> bool:
+    return METADATA_KEY in file.metadata and any(name.endswith(f".{CODES}") for name in file.tensors)
 
 
 def entries(format: Format, rounded: Rounded, factors: Array | None) -> dict[str, Array]:

@@ -13,13 +13,12 @@ from tensoracle_cli.dtypes import largest_code
 from tensoracle_cli.errors import InputError, Origin
 from tensoracle_cli.ir.precision import Calibration, Format, Precision
 from tensoracle_cli.ir.products import Product
-from tensoracle_cli.passes.fitted import CODES, Fitted, open_fitted
+from tensoracle_cli.passes.fitted import CODES, METADATA_KEY, Fitted, open_fitted
 from tensoracle_cli.passes.provenance import mismatch, weights_digest
 from tensoracle_cli.passes.weights import weights_of
 from tensoracle_cli.tensors.weights import Weights
 from tensoracle_cli.tensors.write import write_safetensors
 
-METADATA_KEY = "tensoracle.scales"
 _PLAIN, _FITTED = 1, 2  # The file's formats.
 
 

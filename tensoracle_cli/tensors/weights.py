@@ -1,7 +1,7 @@
 """A checkpoint as a lazy mapping of names to arrays."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
@@ -24,12 +24,12 @@ class MissingWeightError(InputError, KeyError):
 class Weights(Mapping[str, Array]):
     """Reads a tensor each time it is asked for. Of two arguments that hold one name, the later wins."""
 
-    def __init__(self, paths: Sequence[Path]) -> None:
+    def __init__(self, paths: Sequence[Path], shown: Callable[[TensorFile], bool] = lambda _: True) -> None:
         self.paths = paths
         self.files: list[TensorFile] = []
         self.stored: dict[str, StoredTensor] = {}
         for path in paths:
-            shards = [open_tensors(file) for file in weight_files(path) if not is_index(file)]
+            shards = list(filter(shown, (open_tensors(file) for file in weight_files(path) if not is_index(file))))
             self.files += shards
             self.stored |= _merged(shards)
 

@@ -15,8 +15,9 @@ from tensoracle_cli.model.baseline import Baseline
 from tensoracle_cli.model.definition import TypedBy
 from tensoracle_cli.model.samples import Data
 from tensoracle_cli.model.source import Source
+from tensoracle_cli.passes.fitted import METADATA_KEY
 from tensoracle_cli.passes.formats import CALIBRATED, CALIBRATED_BY_DEFAULT, FORMATS
-from tensoracle_cli.passes.scales import METADATA_KEY, write_scales
+from tensoracle_cli.passes.scales import write_scales
 from tensoracle_cli.passes.wanted import Wanted
 from tensoracle_cli.tensors.headers import open_tensors
 

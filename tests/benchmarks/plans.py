@@ -25,16 +25,17 @@ from tensoracle_cli.engine.target import Target
 from tensoracle_cli.model.engines import load_plan
 from timing import OURS, ROOT
 
-# Each model's recipe and precisions. `token` is llama4096 on one token.
+# Each model's recipe and precisions. `token` is llama4096 on one token, and `loud` llama2048 with channels to smooth.
 MODELS = {
     "bert": ("bert", "fp16 int8-fp16"),
     "llama2048": ("llama", "fp16 int8-fp16 int8row-fp16"),
+    "loud": ("llama", "int8-fp16 int8row-fp16"),
     "resnet": ("resnet", "fp16"),
     "llama4096": ("llama", "fp16 int8-fp16 int8row-fp16 fp8-fp16"),
     "token": ("llama", "fp16 int4-fp16"),
 }
 LARGE = ("llama4096", "token")  # These have the machine's memory to themselves.
-DECLARED = "recipe, declared shapes"
+DECLARED, EVERY, FITTED = "recipe, declared shapes", "recipe, every position", "recipe, fitted"
 ROUNDS, RUNS = 5, 40
 START = time.monotonic()
 
@@ -76,13 +77,20 @@ def judged(folder, source, files, precision, scales):
     data, shapes = folder / "inputs.npz", []
     for name, array in np.load(data).items() if source != DECLARED else ():
         shapes += ["--shape", f"{name}={'x'.join(map(str, array.shape))}"]
-    needs_scales = precision.split("-")[0] in ("int8", "fp8")
+    needs_scales = precision.split("-")[0] in ("int8", "fp8") or source == FITTED
     arguments = [*files, *([scales.result()["scales"]] if needs_scales else []), "--precision", precision, *shapes]
     row = ours("check", *arguments, "--input", data, "--device", "gpu")["precisions"][precision]
     predicted, measured = (next(iter(row[side].values()))["relative_l2_error"] for side in ("predicted", "measured"))
     verdict = f"error {measured:.3g}, predicted {predicted:.3g}" if row["status"] == "reported" else row["reason"]
     print(f"{time.monotonic() - START:.0f} s: {folder.name}, {source}, {precision}: {verdict}", file=sys.stderr)
     return Plan(source, precision, Path(ours("build", *arguments)["plan"]), verdict)
+
+
+def fitted(arguments):
+    found = ours(*arguments)
+    smoothed = [fit["exponent"] is not None for layer in found["layers"] for fit in layer["fits"].values()]
+    print(f"fitting has smoothed {sum(smoothed)} of {len(smoothed)} layers", flush=True)
+    return found
 
 
 def prepared(model, folder, pool):
@@ -102,8 +110,16 @@ def prepared(model, folder, pool):
         calibration = ("calibrate", *files, "--input", folder / "inputs.npz", "-o", folder / f"{source}.safetensors")
         scales = pool.submit(ours, *calibration) if "int8-fp16" in precisions else None
         jobs += [pool.submit(judged, folder, source, files, precision, scales) for precision in precisions.split()]
+        if model == "loud":
+            fit = (*calibration[:-1], folder / "fit.safetensors", "--method", "fit", "-p", "int8", "-p", "int8row")
+            scales = pool.submit(fitted, fit)
+            jobs += [pool.submit(judged, folder, FITTED, files, precision, scales) for precision in precisions.split()]
+            wait_for(peer)
+            break
         if source == "recipe" and model not in LARGE:
             jobs.append(pool.submit(judged, folder, DECLARED, files, "fp16", None))
+        if source == "recipe" and model.startswith("llama"):
+            jobs.append(pool.submit(judged, folder, EVERY, [*files, "--set", "all_positions=true"], "fp16", None))
     wait_for(peer)
     for job in jobs:
         if job.exception():
@@ -127,10 +143,10 @@ def report(model, folder, peer, plans):
     ms = {each: statistics.median(found) for each, found in times.items()}
     print(f"\n{model}: torch.compile, fp16, {ms['peer']:.3f} ms")
     for plan in plans:
-        source = "recipe" if plan.source == DECLARED else plan.source
-        fp16 = next((each for each in plans if each[:2] == (source, "fp16")), plan)
-        ratios = f"{ms['peer'] / ms[plan]:.2f}x the peer, {ms[fp16] / ms[plan]:.2f}x our fp16"
-        size = f"{plan.path.stat().st_size / fp16.path.stat().st_size:.0%} of its size"
+        wanted = (plan.source.partition(",")[0], plan.precision if plan.source == FITTED else "fp16")
+        base = next((each for each in plans if each[:2] == wanted), plan)
+        ratios = f"{ms['peer'] / ms[plan]:.2f}x the peer, {ms[base] / ms[plan]:.2f}x our {base.precision}"
+        size = f"{plan.path.stat().st_size / base.path.stat().st_size:.0%} of its size"
         print(f"  {plan.source}, {plan.precision}: {ms[plan]:.3f} ms; {ratios}, {size}; {plan.verdict}", flush=True)
 
 

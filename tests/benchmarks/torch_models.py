@@ -50,6 +50,24 @@ def llama(width, inner, layers, tokens):
     return Subject(Calling(model, call), model, inputs, ["next_token_logits"])
 
 
+def loud_llama():
+    """One channel in 64 of each matmul's input is loud and has small weights, as in a trained model."""
+    subject = llama(2048, 8192, 4, 1024)
+    with torch.no_grad():
+        for layer in subject.inner.model.layers:
+            attention, mlp = layer.self_attn, layer.mlp
+            for maker, readers in (
+                (layer.input_layernorm, (attention.q_proj, attention.k_proj, attention.v_proj)),
+                (attention.v_proj, (attention.o_proj,)),
+                (layer.post_attention_layernorm, (mlp.gate_proj, mlp.up_proj)),
+                (mlp.up_proj, (mlp.down_proj,)),
+            ):
+                maker.weight[::64] *= 16
+                for reader in readers:
+                    reader.weight[:, ::64] /= 16
+    return subject
+
+
 def resnet():
     import timm
 
@@ -69,6 +87,7 @@ def made(name):
         "llama2048": lambda: llama(2048, 8192, 4, 1024),
         "llama4096": lambda: llama(4096, 14336, 2, 2048),
         "token": lambda: llama(4096, 14336, 2, 1),
+        "loud": loud_llama,
         "resnet": resnet,
     }[name]()
     subject.module.eval()

@@ -61,3 +61,14 @@ def test_a_row_of_zeros_gives_zeros_under_scales_by_rows(cli):
     found = outputs(cli, *source, "-p", "int8row-fp16", *inputs(x=x), *GPU)["y"]
     assert not found[0].any()
     assert all(relative_l2(row, exact) < 0.02 for row, exact in zip(found[1:], x[1:] @ normal(16, 64).T, strict=True))
+
+
+@pytest.mark.parametrize("precision", ["int8-fp16", "int8row-fp16", "fp8-bf16", "int4-fp16"])
+def test_fitted_weights_give_an_engine_that_the_oracle_explains(cli, precision):
+    body = 'model.output("y", layers.linear(model.input("x", "float32", (4, 64, 96)), "fc"))'
+    x = normal(4, 64, 96) * np.where(np.arange(96) % 32, 1, 30)
+    source = (*recipe(body, fc__weight=normal(64, 96) / 10), *inputs(x=x))
+    cli("calibrate", *source, "-p", precision, "--method", "fit", "-o", "fit.safetensors")
+    row = cli("check", *source, "fit.safetensors", "-p", precision, *GPU, "--json").json["precisions"][precision]
+    measured, predicted = (row[side]["y"]["relative_l2_error"] for side in ("measured", "predicted"))
+    assert measured == pytest.approx(predicted, rel=0.25)
