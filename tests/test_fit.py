@@ -172,6 +172,13 @@ def test_too_little_data_is_a_warning(cli, pair, x):
     assert error(cli, *on_unseen(pair, "fit.safetensors"), "-p", "int8row") < 0.05
 
 
+def test_a_stored_scale_is_not_smoothed_from_fewer_rows_than_channels(cli, pair):
+    found = cli(
+        "calibrate", *pair[:2], *inputs(x=activations(1, 60, 64)), "-p", "int8", "-p", "int8row", *FIT, "--json"
+    )
+    assert [fit["exponent"] is None for fit in found.json["layers"][0]["fits"].values()] == [True, False]
+
+
 def test_a_layer_that_fitting_makes_worse_keeps_its_plain_rounding(cli, pair):
     layers = cli("calibrate", *pair[:2], *inputs(x=normal(1, 70, 64)), "-p", "fp8", *FIT, "--json").json["layers"]
     fits = [layer["fits"]["fp8"] for layer in layers]

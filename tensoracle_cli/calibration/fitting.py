@@ -54,7 +54,9 @@ def fit(format: Format, layers: Sequence[Array], seen: Statistics, peak: float, 
     trial, exponent, errors = plain, None, errors_of(plain)
     plain_errors, to_beat = errors, _WORTH_SMOOTHING * np.linalg.norm(errors)
     weight_peaks = np.max([np.abs(weights).max(0) for weights in layers], axis=0)
-    for tried in smoothing.EXPONENTS if format.smooths and are_matmuls else ():
+    # Smoothing brings every loud channel up to a stored scale's limit. From few rows, other data would be clipped.
+    knows_peaks = format.calibration is not Calibration.NEEDED or seen.count >= len(seen.peaks)
+    for tried in smoothing.EXPONENTS if format.smooths and are_matmuls and knows_peaks else ():
         factors = smoothing.factors_for(seen.peaks, weight_peaks, tried)
         other = _Trial(format, seen, float((seen.peaks * factors).max()), factors, are_matmuls)
         found = errors_of(other)
