@@ -10,6 +10,7 @@ from contextlib import contextmanager, redirect_stdout, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from tensoracle_cli import activity, guard
 from tensoracle_cli.errors import ExecutionError, InputError, TensoracleError
 
 MAX_TOML_BYTES = 1 << 20
@@ -24,6 +25,7 @@ def require_file(path: Path) -> None:
         raise unreadable(path, error) from None
     if not stat.S_ISREG(mode):
         raise InputError(f"{path} is a {'folder' if stat.S_ISDIR(mode) else 'pipe or device'}, not a file")
+    guard.note_read(path)
 
 
 def unreadable(path: Path, error: OSError) -> InputError:
@@ -66,19 +68,25 @@ def read_toml(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} is not valid TOML: {error}") from None
 
 
-def require_writable(path: Path, *, sources: tuple[Path, ...] = ()) -> None:
-    """Fail before long work, and never let an output take the place of a file that the command reads."""
+def require_writable(path: Path) -> None:
+    """Fail before long work."""
     if path.is_dir():
         raise InputError(f"cannot write {path}: it is a folder")
     if not path.parent.is_dir():
         raise InputError(f"cannot write {path}: the folder {path.parent} does not exist")
-    if path.exists() and any(source.exists() and path.samefile(source) for source in sources):
-        raise InputError(f"will not overwrite {path}: this command reads it", hint="Choose another name.")
+    guard.claim(path)
 
 
 @contextmanager
 def whole_file(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` only once it is complete."""
+    """An output. It takes the place of `path` only once it is complete, and never that of a file that was read."""
+    guard.claim(path)
+    with _replacing(path) as file:
+        yield file
+
+
+@contextmanager
+def _replacing(path: Path) -> Iterator[BinaryIO]:
     target = Path(os.path.realpath(path))
     partial = target.with_name(f".{target.name[:48]}.{os.urandom(4).hex()}.partial")
     try:
@@ -86,11 +94,12 @@ def whole_file(path: Path) -> Iterator[BinaryIO]:
             with path.open("wb") as file:
                 yield file
             return
-        with partial.open("xb") as file:
-            yield file
-        with suppress(FileNotFoundError):
-            partial.chmod(stat.S_IMODE(target.stat().st_mode))
-        os.replace(partial, target)
+        with activity.scratch(partial):
+            with partial.open("xb") as file:
+                yield file
+            with suppress(FileNotFoundError):
+                partial.chmod(stat.S_IMODE(target.stat().st_mode))
+            os.replace(partial, target)
     except OSError as error:
         raise _unwritable(path, error) from error
     finally:
@@ -100,6 +109,12 @@ def whole_file(path: Path) -> Iterator[BinaryIO]:
 
 def write_whole(path: Path, data: bytes | memoryview) -> None:
     with whole_file(path) as file:
+        file.write(data)
+
+
+def write_own(path: Path, data: bytes) -> None:
+    """A file of the cache, which is read and then replaced."""
+    with _replacing(path) as file:
         file.write(data)
 
 

@@ -16,6 +16,8 @@ from tensoracle_cli.declaration import TensorSpec, format_shape
 from tensoracle_cli.dtypes import DTYPE_OF_TENSORRT
 from tensoracle_cli.errors import InputError, listing
 from tensoracle_cli.network.facade import facade, trt_dtype
+from tensoracle_cli.tensors.codes import decoded
+from tensoracle_cli.tensors.weights import Weights
 
 __all__ = [
     *("Model", "Tensor", "attention", "batch_norm", "concat", "conv", "embedding", "gelu", "layer_norm", "linear"),
@@ -60,21 +62,9 @@ class Model:
         return self._add("constant", self.network.add_constant(array.shape, array))
 
     def _weight(self, key: str) -> Array:
-        """A checkpoint from Model Optimizer holds codes, with a scale beside them."""
-        weight, layer = self.weights[key].astype(np.float32, copy=False), key.removesuffix(".weight")
-        stored = getattr(self.weights, "stored", {}).get(key)
-        if stored is None or stored.dtype not in ("int8", "uint8", "float8_e4m3fn"):
-            return weight
-        scale = self.weights.get(f"{layer}.weight_scale")
-        if scale is None and stored.dtype == "float8_e4m3fn" and f"{key}_scale_inv" not in self.weights:
-            return weight
-        plain = stored.dtype != "uint8" and f"{layer}.pre_quant_scale" not in self.weights
-        if scale is None or scale.size not in (1, len(weight)) or not plain:
-            raise InputError(
-                f"{key} holds {stored.dtype} codes, and not with one weight_scale for the tensor or for each row",
-                hint="Packed, block-scaled and smoothed weights are not read. Use the unquantized checkpoint.",
-            )
-        return weight * scale.astype(np.float32).reshape(-1, *[1] * (weight.ndim - 1))
+        if isinstance(self.weights, Weights):
+            return decoded(self.weights, key)
+        return self.weights[key].astype(np.float32, copy=False)
 
     def _enter(self, name: str) -> None:
         self._owner = name

@@ -46,6 +46,13 @@ def spawn(*arguments, code=0, env=None, **options):
     return Result(done.returncode, done.stdout, done.stderr, json_or_none(arguments, done.stdout)).expecting(code)
 
 
+def start(*arguments):
+    pipe = subprocess.PIPE
+    return subprocess.Popen(
+        [*COMMAND, *map(str, arguments)], stdout=pipe, stderr=pipe, text=True, start_new_session=True
+    )
+
+
 def python(script, env=None):
     done = subprocess.run(
         [sys.executable, "-c", textwrap.dedent(script)], capture_output=True, text=True, env=os.environ | (env or {})

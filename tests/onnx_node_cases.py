@@ -11,8 +11,8 @@ import onnx
 from onnx import numpy_helper
 
 from tensoracle_cli.arrays import carrier, widen
-from tensoracle_cli.declaration import EngineBuild, InputShape
-from tensoracle_cli.engine.building import build_plan
+from tensoracle_cli.declaration import InputShape
+from tensoracle_cli.engine.building import BuilderOptions, build_plan
 from tensoracle_cli.engine.runner import Runner
 from tensoracle_cli.engine.target import Target
 from tensoracle_cli.errors import TensoracleError
@@ -85,8 +85,8 @@ def engine_outputs(network, graph, inputs):
     """Builds a network for this GPU and runs it once."""
     target = Target.here()
     values = {name: inputs[name].ravel().tolist() for name in Readback(network).shape_inputs()}
-    declaration = EngineBuild({name: InputShape.fixed(inputs[name].shape) for name in graph.inputs})
-    plan = build_plan(network, declaration, values, target, [target.sm], Listener())
+    options = BuilderOptions({name: InputShape.fixed(inputs[name].shape) for name in graph.inputs}, values, 3)
+    plan = build_plan(network, options, target, [target.sm], Listener())
     with Runner(load_plan(plan, target, None)) as runner:
         return runner.run(inputs)
 

@@ -1,6 +1,5 @@
 """A stale plan is the worst thing that the cache can give."""
 
-import copy
 import dataclasses
 import os
 import shutil
@@ -8,14 +7,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from helpers import inputs, outputs, python, recipe, save_weights, spawn
+from helpers import RECIPES, inputs, outputs, python, recipe, save_weights, spawn
 from tensoracle_cli.cache import digest
-from tensoracle_cli.cache.manifest import key_of, read_manifest
+from tensoracle_cli.cache.manifest import read_manifest
 from tensoracle_cli.engine.cuda import Gpu
 from tensoracle_cli.engine.target import Target
+from tensoracle_cli.frontends.purity import doubts
+from tensoracle_cli.network import fingerprint
 from tensoracle_cli.passes.formats import PRECISIONS
 
 MARK = np.float32(np.sqrt([2, 3, 5, 7]))  # Values whose bytes can be found in a plan.
@@ -195,7 +194,7 @@ def test_every_shard_is_in_the_key_and_a_missing_one_is_named(cli):
 def test_every_option_that_shapes_the_plan_is_in_the_key(cli, monkeypatch):
     source = recipe('model.output("y", layers.relu(model.input("x", "float32", (-1,)) * k))', parameters="path, k=1")
     base = (*source, "-p", "fp16", "--shape", "x=1:2:4")
-    Path("policy.toml").write_text('[layers]\n"input:relu" = "fp32"')
+    Path("policy.toml").write_text('[layers]\n"input:relu" = "bf16"')
     keys = {build(cli, *base)["key"]}
     for more in (("--set", "k=2"), ("--sm", 89), ("--keep", "*relu"), ("--policy", "policy.toml")):
         assert [build(cli, *base, *more)["cache"] for _ in range(2)] == ["miss", "hit"]
@@ -215,7 +214,7 @@ def test_a_file_that_changes_during_the_build_is_not_cached(cli):
 def test_an_entry_from_another_library_version_is_a_miss(cli, linear):
     folder = Path(build(cli, *linear)["plan"]).parent
     manifest = read_manifest(folder / "manifest.json")
-    manifest.record["request"]["library"]["version"] = "1.5.0.114"
+    manifest.record["request"]["library"]["version"] = manifest.identity["library"]["version"] = "1.5.0.114"
     (folder / "manifest.json").write_bytes(manifest.encode())
     folder.rename(folder.with_name(manifest.key))
     found = build(cli, *linear)
@@ -230,22 +229,66 @@ def test_a_plan_is_a_hit_on_any_gpu_that_it_covers():
     assert accepted == [False, True, False, True]
 
 
-def leaves(value, path=()):
-    items = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
-    return [leaf for key, item in items for leaf in leaves(item, (*path, key))] or [path]
+def test_an_edited_comment_is_a_hit_and_the_manifest_tells_of_the_present_recipe(cli):
+    source = recipe(TIMES.format(2))
+    first = build(cli, *source)
+    Path("recipe.py").write_text(f"# A comment.\n{Path('recipe.py').read_text()}")
+    Path("recipe.py").rename("renamed.py")
+    found = build(cli, "renamed.py", "-o", "my.plan")
+    assert (found["cache"], found["key"]) == ("hit", first["key"])
+    assert read_manifest(Path("my.plan.json")).name == "renamed.py"
 
 
-def test_any_change_to_a_part_of_the_record_changes_the_key(cli):
-    cli("example", "bert", ".")
-    record = cli("inspect", build(cli, "recipe.py", "weights.safetensors")["key"], "--json").json["record"]
+@pytest.mark.parametrize(
+    "edit",
+    [
+        'x.raw.set_dimension_name(0, "rows")',
+        'network.get_layer(0).name = "another"',
+        'network.get_layer(0).metadata = "another"',
+        "network.mark_debug(y.raw)",
+        'network.name = "another"',
+        "y.raw.allowed_formats = 1 << int(trt.TensorFormat.LINEAR) | 1 << int(trt.TensorFormat.CHW32)",
+    ],
+)
+def test_what_the_oracle_does_not_need_is_in_the_fingerprint_too(cli, edit):
+    body = 'x = model.input("x", "float32", (-1, 32, 2, 2)); y = layers.relu(x); model.output("y", y); {}'
+    shape = ("--shape", "x=1x32x2x2")
+    assert build(cli, *recipe(body.format("pass")), *shape)["cache"] == "miss"
+    assert cli("build", *recipe(body.format(edit)), *shape, "--json", code=None).json.get("cache") != "hit"
 
-    @given(st.none() | st.booleans() | st.integers() | st.text() | st.lists(st.text(), max_size=2))
-    def check(value):
-        for *path, last in leaves(record):
-            changed = part = copy.deepcopy(record)
-            for key in path:
-                part = part[key]
-            same, part[last] = repr(part[last]) == repr(value), value
-            assert (key_of(changed) == key_of(record)) == same
 
-    check()
+@pytest.mark.parametrize("name", ["linear", "bert", "resnet", "llama"])
+def test_a_shipped_recipe_hits_without_running(cli, name):
+    cli("example", name, ".")
+    build(cli, "recipe.py", "weights.safetensors")
+    script = """
+        import sys
+        from tensoracle_cli.cli.main import execute
+        assert execute(["build", "recipe.py", "weights.safetensors"]) == 0
+        assert not {"numpy", "tensorrt_rtx"} & sys.modules.keys()
+    """
+    assert "hit" in python(script)
+
+
+def test_no_shipped_recipe_has_anything_in_its_text_that_is_not_understood():
+    assert not [doubt for file in RECIPES.glob("*.py") for doubt in doubts(file.read_bytes(), lambda _: False)]
+
+
+def test_a_damaged_shortcut_costs_only_a_run_of_the_recipe(cli):
+    source = recipe(TIMES.format(2))
+    build(cli, *source)
+    (file,) = Path("cache/cli-v1/shortcuts").iterdir()
+    for content in (file.read_bytes()[:50], file.read_bytes().replace(b"recipe.py", b"recipe.pz"), b"[1, 2]"):
+        file.write_bytes(content)
+        assert build(cli, *source)["cache"] == "hit"
+
+
+def test_a_network_that_cannot_be_read_whole_is_reused_only_by_a_sure_shortcut(cli, monkeypatch):
+    monkeypatch.setattr(fingerprint, "is_whole", lambda _: False)  # TensorRT-RTX builds no such layer without a GPU.
+    source = recipe(TIMES.format(2))
+    assert [build(cli, *source)["cache"] for _ in range(2)] == ["miss", "hit"]
+    recipe(TIMES.format(2), head="# A comment.")
+    assert build(cli, *source)["cache"] == "miss"
+    recipe(TIMES.format(2), head="import time")
+    assert [build(cli, *source)["cache"] for _ in range(2)] == ["miss", "miss"]
+    assert len(cli("cache", "ls", "--json").json["entries"]) == 3

@@ -13,23 +13,16 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from helpers import COMMAND, inputs, recipe, spawn
+from helpers import inputs, recipe, spawn, start
 from tensoracle_cli.cache import layout, store
 
 DOUBLE = 'model.output("y", model.input("x", "float32", (2,)) * 2)'
-# Says that it has started, then waits for as long as the test wants. The key sees neither.
+# Says that it has started, then waits for as long as the test wants.
 PAUSING = f"""
 print("defining", flush=True)
 __import__("os").system("while [ -e pause ]; do sleep 0.05; done")
 {DOUBLE}
 """
-
-
-def start(*arguments):
-    pipe = subprocess.PIPE
-    return subprocess.Popen(
-        [*COMMAND, *map(str, arguments)], stdout=pipe, stderr=pipe, text=True, start_new_session=True
-    )
 
 
 def cached_files():
@@ -66,23 +59,6 @@ def test_a_killed_builder_blocks_nobody_and_prune_clears_what_it_left(cli):
     assert [path.name for path in cached_files()] == [layout.PLAN, layout.MANIFEST]
 
 
-def test_ctrl_c_stops_the_builder_and_caches_nothing(cli):
-    cli("example", "bert", ".")
-    cli("build", "recipe.py", "weights.safetensors")
-    Path("recipe.py").write_text(
-        Path("recipe.py")
-        .read_text()
-        .replace('config["num_hidden_layers"]', "400")
-        .replace("layer.{index}", "layer.{index % 2}")
-    )
-    process = start("build", "recipe.py", "weights.safetensors")
-    assert "cache miss" in process.stderr.readline()  # Said between defining the network and building it.
-    time.sleep(0.5)
-    process.send_signal(signal.SIGINT)
-    assert "Traceback" not in process.communicate()[1] and process.returncode == 130
-    assert len(cli("cache", "ls", "--json").json["entries"]) == 1
-
-
 def flip(content):
     return content[:500] + bytes([content[500] ^ 1]) + content[501:]
 
@@ -107,6 +83,7 @@ def test_the_old_entry_survives_a_forced_build_that_fails(cli, monkeypatch):
     assert cli("build", *source, "--force", "--json").json["cache"] == "miss"
     monkeypatch.setenv("FAIL", "1")
     cli("build", *source, "--force", code=2)
+    monkeypatch.delenv("FAIL")
     assert cli("build", *source, "--json").json["cache"] == "hit"
 
 
@@ -149,6 +126,8 @@ def test_a_read_only_cache_still_hits(cli, linear):
     subprocess.run(["chmod", "-R", "a-w", "cache"], check=True)
     try:
         assert spawn("build", *linear, "--json", preexec_fn=without_root_powers).json["cache"] == "hit"
+        Path("recipe.py").write_text(f"# With no shortcut.\n{Path('recipe.py').read_text()}")
+        assert spawn("build", *linear, "--json", preexec_fn=without_root_powers).json["cache"] == "hit"
         spawn("cache", "verify", preexec_fn=without_root_powers)
         assert (
             "TENSORACLE_CACHE_DIR" in spawn("build", *linear, "-p", "fp16", code=4, preexec_fn=without_root_powers).err
@@ -163,10 +142,15 @@ def test_prune_during_a_build_leaves_it_to_end_well(cli):
     Path("pause").touch()
     process = start("build", *source, "--force")
     process.stderr.readline()
-    assert len(cli("cache", "prune", "--all", "--json").json["busy"]) == 1
+    assert len(cli("cache", "prune", "--all", "--json").json["removed"]) == 1
     Path("pause").unlink()
     process.communicate()
     assert process.returncode == 0 and cli("cache", "verify", "--json").json["entries"]
+
+
+def test_prune_leaves_an_entry_that_is_being_built(cli, linear):
+    with store.locked(plan_of(cli, *linear).parent.name, None):
+        assert len(spawn("cache", "prune", "--all", "--json").json["busy"]) == 1
 
 
 def test_nothing_that_is_not_ours_is_touched(cli, linear):

@@ -1,13 +1,15 @@
 """A program written against release 0.1 keeps working. Later releases may add to what is pinned here."""
 
 import json
+import os
 import shutil
+import sys
 
 import numpy as np
 import pytest
 
 import release_surface
-from helpers import DATA, relative_l2
+from helpers import DATA, python, relative_l2
 
 RELEASE = DATA / "release-0.1"
 
@@ -48,13 +50,23 @@ def test_check_takes_the_same_rows_by_default(cli):
 
 
 @pytest.mark.parametrize("example", release_surface.EXAMPLES)
-def test_the_oracle_gives_the_released_outputs_from_the_released_scales(cli, capfd, example):
+def test_the_oracle_gives_the_released_outputs_from_the_released_scales(cli, example):
     cli("example", example, ".")
     if example != "linear":
         shutil.copy(RELEASE / f"{example}-scales.safetensors", "scales.safetensors")
     pinned = np.load(RELEASE / "outputs.npz")
+    # The BLAS kernels that they were recorded with. Others sum in another order, and a flipped int8 code spreads.
+    said = python(
+        f"""
+        import sys, numpy, release_surface
+        sys.stderr = sys.stdout
+        for precision in release_surface.precisions_of({example!r}):
+            numpy.savez(precision, **release_surface.outputs({example!r}, precision, "scales.safetensors"))
+        """,
+        env={"OPENBLAS_CORETYPE": "Haswell", "PYTHONPATH": os.pathsep.join([str(DATA.parent), *sys.path])},
+    )
     for precision in release_surface.precisions_of(example):
-        for name, found in release_surface.outputs(example, precision, "scales.safetensors").items():
+        for name, found in np.load(f"{precision}.npz").items():
             then, exact = (pinned[f"{example}/{each}/{name}"] for each in (precision, "fp32"))
             own_error = relative_l2(then, exact)
             if precision in ("fp16", "bf16") and example != "linear":
@@ -63,4 +75,4 @@ def test_the_oracle_gives_the_released_outputs_from_the_released_scales(cli, cap
                 assert 0.5 * own_error < relative_l2(found, exact) < 1.25 * own_error, precision
             else:
                 assert relative_l2(found, then) < max(1e-5, 0.05 * own_error), precision
-    assert "another network" not in capfd.readouterr().err
+    assert "another network" not in said

@@ -1,56 +1,90 @@
 """Saying why a lookup missed."""
 
-from collections.abc import Callable
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from tensoracle_cli.cache import store
-from tensoracle_cli.cache.manifest import Json, Manifest
+from tensoracle_cli import support
+from tensoracle_cli.cache import shortcuts, store
+from tensoracle_cli.cache.manifest import Json
+from tensoracle_cli.cache.reads import ABSENT, Read, display_name
 from tensoracle_cli.errors import InputError
 
-_MOST_ENTRIES = 200
+_MOST_RECORDS = 200
 _LABELS = {
     "set": "--set",
     "keep": "--keep",
+    "values": "--values",
     "accumulate": "--accumulate",
     "shapes": "the shapes",
     "tf32_override": "NVIDIA_TF32_OVERRIDE",
 }
 
 
-def since_nearest(request: Json, files: Json, name: str, later: Callable[[Manifest], list[str]]) -> list[str]:
-    """What differs from the most similar recent entry of the same name or source. `later` judges its outcome."""
-    found = []
-    for folder in sorted(store.folders(), key=last_use, reverse=True)[:_MOST_ENTRIES]:
-        with suppress(InputError):
-            old = store.manifest_in(folder)
-            if old.name == name or old.record["request"].get("source") == request.get("source"):
-                found.append(_differences(old.record["request"], request, files) + later(old))
+def since_nearest(record: Json, files: Json, name: str) -> list[str]:
+    """What differs from the most similar recent record of the same name or source."""
+    found = [
+        _differences(old, record, files)
+        for old_name, old in _recent()
+        if old_name == name or old["request"].get("source") == record["request"]["source"]
+    ]
     return min(filter(None, found), key=len, default=[])
 
 
-def last_use(folder: Path) -> float:
+def last_use(path: Path) -> float:
     try:
-        return folder.stat().st_mtime
+        return path.stat().st_mtime
     except OSError:
         return 0.0
 
 
+def _recent() -> Iterator[tuple[str, Json]]:
+    """An entry has the record of its build, and a shortcut that of a later request which gave the same network."""
+    for path in sorted([*store.folders(), *shortcuts.files()], key=last_use, reverse=True)[:_MOST_RECORDS]:
+        with suppress(InputError):
+            if found := store.manifest_in(path) if path.is_dir() else shortcuts.read(path):
+                yield found.name, found.record
+
+
 def _differences(old: Json, new: Json, files: Json) -> list[str]:
-    changes = []
-    # Another release has other parts, and the shaping version says so.
-    for part in sorted(old.keys() | new.keys() if old.get("shaping") == new["shaping"] else old.keys() & new.keys()):
-        before, after = old.get(part), new.get(part)
+    before, now = old["outcome"], new["outcome"]
+    changes = [*_of_request(old["request"], new["request"], files), *_of_reads(before["reads"], now["reads"])]
+    if before["target"] != now["target"]:
+        changes.append(f"the target changed from {_target(before['target'])} to {_target(now['target'])}")
+    if any(before[part] != now[part] for part in ("data_shapes", "data_values")):
+        changes.append("the shape of the data changed")
+    if not changes and old["request"].get("shaping") != new["request"]["shaping"]:
+        return ["tensoracle itself changed"]
+    return changes or ["the recipe gave another network"] * (before.get("network") != now["network"])
+
+
+def _of_request(old: Json, new: Json, files: Json) -> Iterator[str]:
+    for part in sorted(old.keys() & new.keys() - {"shaping"}):  # Another release has other parts.
+        before, after = old[part], new[part]
         if before == after:
             continue
         if part == "weights":
-            edited = [name for name, now in zip(files[part], new[part], strict=True) if now not in (before or [])]
-            changes += [f"{name} changed" for name in edited] or ["the list of weights files changed"]
+            edited = [name for name, now in zip(files[part], after, strict=True) if now not in before]
+            yield from [f"{name} changed" for name in edited] or ["the list of weights files changed"]
         elif files.get(part):
-            changes.append(f"{files[part]} changed")
+            yield f"{files[part]} changed"
         else:
-            changes.append(f"{_LABELS.get(part, part)} changed from {_shown(before)} to {_shown(after)}")
-    return changes
+            yield f"{_LABELS.get(part, part)} changed from {_shown(before)} to {_shown(after)}"
+
+
+def _of_reads(old: Sequence[Read], new: Sequence[Read]) -> list[str]:
+    """A file that only one of the runs asked about is news only where it was read."""
+    before, now = ({display_name(read): read for read in reads} for reads in (old, new))
+    return [
+        f"{name} changed"
+        for name, read in now.items()
+        if (before[name]["state"] != read["state"] if name in before else read["kind"] == "file")
+        and (name in before or read["state"] != ABSENT)
+    ]
+
+
+def _target(target: Json) -> str:
+    return " ".join(filter(None, (support.sm_names(target["sms"]), target["gpu"])))
 
 
 def _shown(value: object) -> str:

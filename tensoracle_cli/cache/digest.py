@@ -11,7 +11,7 @@ import xxhash
 
 from tensoracle_cli.cache import layout
 from tensoracle_cli.errors import TensoracleError
-from tensoracle_cli.files import write_whole
+from tensoracle_cli.files import write_own
 
 REMEMBER_FROM_BYTES = 1 << 20
 # A file written twice within one tick of the file system's clock keeps its times. FAT's tick is the longest.
@@ -63,7 +63,7 @@ def _remember(path: Path, status: os.stat_result, digest: str) -> None:
     fact = [_identity(status), digest]
     with suppress(OSError, TensoracleError):  # The cache may be read-only or full, and a memo is safe to lose.
         layout.memos().mkdir(parents=True, exist_ok=True)
-        write_whole(_memo(path), json.dumps([*fact, of_json(fact)]).encode())
+        write_own(_memo(path), json.dumps([*fact, of_json(fact)]).encode())
 
 
 def forget(path: Path) -> None:

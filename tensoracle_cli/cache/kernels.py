@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tensoracle_cli.cache import digest, layout
 from tensoracle_cli.errors import TensoracleError
-from tensoracle_cli.files import write_whole
+from tensoracle_cli.files import write_own
 
 _DIGEST_LENGTH = 32
 
@@ -29,4 +29,4 @@ class KernelFile:
         with suppress(OSError, TensoracleError):
             if not self._in_entry:  # An entry that was pruned must not come back as a bare folder.
                 self.path.parent.mkdir(parents=True, exist_ok=True)
-            write_whole(self.path, digest.of_bytes(blob).encode() + blob)
+            write_own(self.path, digest.of_bytes(blob).encode() + blob)

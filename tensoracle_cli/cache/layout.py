@@ -51,6 +51,10 @@ def memos() -> Path:
     return home() / "digests"
 
 
+def shortcuts() -> Path:
+    return home() / "shortcuts"
+
+
 def kernels() -> Path:
     """For compiled kernels and timings that belong to no entry."""
     return home() / "kernels"

@@ -107,7 +107,8 @@ def _clear_staging(dry_run: bool) -> int:
 
 
 def _clear_bookkeeping(everything: bool) -> None:
-    for file in layout.ours(layout.memos(), layout.MEMO) + layout.ours(layout.kernels(), layout.KERNELS):
+    memos = layout.ours(layout.memos(), layout.MEMO) + layout.ours(layout.shortcuts(), layout.MEMO)
+    for file in memos + layout.ours(layout.kernels(), layout.KERNELS):
         with suppress(OSError):
             if everything or time.time() - file.stat().st_mtime > _MEMO_LIFE:
                 file.unlink()

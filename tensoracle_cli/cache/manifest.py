@@ -11,26 +11,21 @@ from tensoracle_cli.errors import InputError
 from tensoracle_cli.files import read_text
 from tensoracle_cli.support import Library
 
-FORMAT = 1
+FORMATS = (1, 2)
 MAX_BYTES = 16 << 20
 
 Json = dict[str, Any]
 
 
-def prefix_of(request: Json) -> str:
-    return digest.of_json(request)[: layout.PREFIX_LENGTH]
-
-
-def key_of(record: Json) -> str:
-    """The first half comes from the request alone, so that candidates can be listed before the recipe runs."""
-    return prefix_of(record["request"]) + digest.of_json(record)[layout.PREFIX_LENGTH :]
+def prefix_of(value: Json) -> str:
+    return digest.of_json(value)[: layout.PREFIX_LENGTH]
 
 
 @dataclass(frozen=True)
 class Manifest:
     record: Json  # "request": what is known before the recipe runs. "outcome": what is known only after.
     name: str
-    files: Json  # The names of the request's files. They are no part of the key.
+    files: Json  # The names of the request's files.
     precision: str
     io: EngineIO
     profile: dict[str, InputShape]
@@ -38,10 +33,15 @@ class Manifest:
     warnings: list[str]
     plan_bytes: int
     plan_digest: str
+    identity: Json | None = None  # All that decides the plan, but for its target. Format 1 has none.
 
     @property
     def key(self) -> str:
-        return key_of(self.record)
+        """The first half leaves the target out, so that the plans which may serve one GPU can be listed."""
+        first, whole = self.record["request"], self.record
+        if self.identity is not None:
+            first, whole = self.identity, {"identity": self.identity, "target": self.record["outcome"]["target"]}
+        return prefix_of(first) + digest.of_json(whole)[layout.PREFIX_LENGTH :]
 
     @property
     def library(self) -> Library:
@@ -61,8 +61,9 @@ class Manifest:
 
     def to_json(self) -> Json:
         body = {
-            "format": FORMAT,
+            "format": 1 if self.identity is None else 2,
             "key": self.key,
+            **({} if self.identity is None else {"identity": self.identity}),
             "name": self.name,
             "precision": self.precision,
             "files": self.files,
@@ -85,12 +86,14 @@ def read_manifest(path: Path) -> Manifest:
         body = json.loads(text)
         if body.pop("checksum") != digest.of_json(body):
             raise ValueError("its checksum does not match")
-        if (version := body["format"]) == FORMAT:
+        if (version := body["format"]) in FORMATS:
             return _from_json(body)
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         reason = error if isinstance(error, ValueError) else "a field is missing or has the wrong type"
         raise InputError(f"the manifest {path} is damaged: {reason}") from None
-    raise InputError(f"{path} has format {version!r}, not {FORMAT}", hint="Upgrade tensoracle.")
+    raise InputError(
+        f"{path} has format {version!r}, and this release reads up to {FORMATS[-1]}", hint="Upgrade tensoracle."
+    )
 
 
 def _from_json(body: Json) -> Manifest:
@@ -105,6 +108,7 @@ def _from_json(body: Json) -> Manifest:
         warnings=list(map(str, body["warnings"])),
         plan_bytes=int(body["plan"]["bytes"]),
         plan_digest=str(body["plan"]["xxh3_128"]),
+        identity=None if body["format"] == 1 else dict(body["identity"]),
     )
     if not all(type(sm) is int for sm in manifest.targets) or not isinstance(manifest.library.version, str):
         raise TypeError

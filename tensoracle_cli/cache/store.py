@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from tensoracle_cli import activity
 from tensoracle_cli.cache import digest, layout
 from tensoracle_cli.cache.manifest import Json, Manifest, prefix_of, read_manifest
 from tensoracle_cli.errors import BuildError, InputError
@@ -54,16 +55,16 @@ def checked(folder: Path, manifest: Manifest, *, load: bool = False, remember: b
     return Entry(folder, manifest, content)
 
 
-def find(request: Json, accepts: Callable[[Manifest], bool], *, load: bool) -> tuple[Entry | None, dict[Path, str]]:
-    """The entry that serves a request, and the damaged ones met on the way.
+def find(identity: Json, accepts: Callable[[Json], bool], *, load: bool) -> tuple[Entry | None, dict[Path, str]]:
+    """The entry of this identity whose target `accepts` takes, and the damaged ones met on the way.
 
     Without the lock, damage may be only another process at work.
     """
     damaged: dict[Path, str] = {}
-    for folder in folders(prefix_of(request)):
+    for folder in folders(prefix_of(identity)):
         try:
             manifest = manifest_in(folder)
-            if manifest.record["request"] == request and accepts(manifest):
+            if manifest.identity == identity and accepts(manifest.record["outcome"]["target"]):
                 entry = checked(folder, manifest, load=load)
                 with suppress(OSError):
                     os.utime(folder)  # The folder's mtime is the entry's last use.
@@ -89,7 +90,8 @@ def locked(key: str, on_wait: Callable[[], None] | None) -> Iterator[bool]:
         except Timeout:
             if on_wait:
                 on_wait()
-                lock.acquire()
+                with activity.step("waiting for another process"):
+                    lock.acquire()
     try:
         yield lock.is_locked
     finally:
@@ -100,7 +102,7 @@ def publish(manifest: Manifest, plan: bytes | memoryview) -> Entry:
     """Call with the lock held. An entry of the same key stays until the new one is complete."""
     folder, staged, old = layout.entries() / manifest.key, _staging_name(manifest.key), _staging_name(manifest.key)
     try:
-        with _writing():
+        with _writing(), activity.scratch(staged, old):
             layout.entries().mkdir(parents=True, exist_ok=True)
             staged.mkdir(parents=True)
             for name, data in ((layout.PLAN, plan), (layout.MANIFEST, manifest.encode())):
@@ -111,6 +113,7 @@ def publish(manifest: Manifest, plan: bytes | memoryview) -> Entry:
             with suppress(FileNotFoundError):
                 folder.rename(old)
             staged.rename(folder)
+            clear(old)
     finally:
         clear(staged)
         clear(old)

@@ -95,7 +95,7 @@ def compare(
     from tensoracle_cli.cli.reports import verdicts
     from tensoracle_cli.workflows.compare import compare
 
-    out.plan_reports((candidate, reference, limits.path), junit=junit, markdown=markdown, html=html)
+    out.plan_reports(junit=junit, markdown=markdown, html=html)
     compared = compare(candidate, reference, limits, options.parsed(precision), out, histogram=html is not None)
     out.show(verdicts.compared_json(compared), lambda: verdicts.compared_document(compared))
     return _gate(compared.passed, limits, out)
@@ -127,12 +127,7 @@ def check(
     from tensoracle_cli.workflows.check import check
 
     data = open_data(inputs or (), samples, out)
-    out.plan_reports(
-        (source.recipe, *source.weights, *data.files(), reference, limits.path, baseline),
-        junit=junit,
-        markdown=markdown,
-        html=html,
-    )
+    out.plan_reports(junit=junit, markdown=markdown, html=html)
     earlier = load_earlier(baseline, max_regression, "check")
     checked = check(source, options.all_parsed(precisions), data, reference, limits, device, rounding, out, earlier)
     out.show(verdicts.checked_json(checked), lambda: verdicts.checked_document(checked), checked.error)
@@ -165,7 +160,7 @@ def explain(
     from tensoracle_cli.workflows.explain import explain
 
     data = open_data(inputs or (), samples, out)
-    out.plan_reports((source.recipe, *source.weights, *data.files()), markdown=markdown, html=html)
+    out.plan_reports(markdown=markdown, html=html)
     explained = explain(source, options.parsed(precision), data, rounding, trials, out)
     out.show(by_layer.explained_json(explained), lambda: by_layer.explained_document(explained, top))
 
@@ -251,8 +246,8 @@ def bench(
 
     if device == "cpu":
         raise UnsupportedError("bench needs a GPU: the oracle's time says nothing of an engine's")
-    data = open_data(inputs or ())
-    out.plan_reports((source.recipe, *source.weights, *data.files(), baseline), markdown=markdown, html=html)
+    data = open_data(inputs or (), None, out)
+    out.plan_reports(markdown=markdown, html=html)
     earlier = load_earlier(baseline, max_regression, "bench")
     benched = bench(
         source, options.all_parsed(precisions), data, warmup, iterations, out, kernels=layers, earlier=earlier

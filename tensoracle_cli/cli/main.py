@@ -1,17 +1,17 @@
 """The entry point, and the one place where an exception becomes a message and an exit code."""
 
+import faulthandler
 import os
 import sys
 from typing import Annotated, Any
 
 import typer
 
-from tensoracle_cli import __version__
+from tensoracle_cli import __version__, guard
 from tensoracle_cli.cli import cache_commands, commands, terminal
 from tensoracle_cli.cli.options import command
+from tensoracle_cli.cli.supervisor import INTERRUPTED, supervised
 from tensoracle_cli.errors import ExecutionError, InputError, TensoracleError
-
-INTERRUPTED = 130
 
 _HELP = """Build, cache, run and compare TensorRT plans. A CPU oracle predicts each precision's error.
 
@@ -55,8 +55,8 @@ def execute(arguments: list[str]) -> int:
     try:
         group = typer.main.get_command(make_app())
         _name_repeats(group, arguments)
-        code = group.main(arguments, "tensoracle", standalone_mode=False)
-        return code or 0
+        with guard.watching():
+            return group.main(arguments, "tensoracle", standalone_mode=False) or 0
     except (KeyboardInterrupt, typer.Abort):
         return INTERRUPTED
     except TensoracleError as error:
@@ -97,4 +97,14 @@ def main() -> None:
             stream.reconfigure(errors="backslashreplace")
     if sys.argv[1:2] == ["compare"]:
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its products are too short to gain from threads.
-    sys.exit(execute(sys.argv[1:]))
+    terminal.state.reset(as_json="--json" in sys.argv)
+    sys.exit(supervised(_work) if sys.platform == "linux" else _work())
+
+
+def _work() -> int:
+    if "--debug" in sys.argv:
+        faulthandler.enable()
+    try:
+        return execute(sys.argv[1:])
+    except SystemExit as ended:  # Shell completion ends so.
+        return int(ended.code or 0)

@@ -16,13 +16,13 @@ class Output(terminal.Console):
         self._as_json = as_json
         self._reports: dict[str, Path] = {}
 
-    def plan_reports(self, sources: tuple[Path | None, ...], **paths: Path | None) -> None:
+    def plan_reports(self, **paths: Path | None) -> None:
         """Check the report files before the work starts."""
         self._reports = {kind: path for kind, path in paths.items() if path}
         if len({path.resolve() for path in self._reports.values()}) < len(self._reports):
             raise InputError("two reports cannot share one file")
         for path in self._reports.values():
-            require_writable(path, sources=tuple(filter(None, sources)))
+            require_writable(path)
 
     def show(self, data: Any, draw: Callable[[], Document], error: TensoracleError | None = None) -> None:
         """`error` is what spoilt a part of the result."""

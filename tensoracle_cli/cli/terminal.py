@@ -8,6 +8,7 @@ import threading
 from dataclasses import dataclass
 from typing import Any
 
+from tensoracle_cli import activity
 from tensoracle_cli.cli.reports.document import printable, short_path
 from tensoracle_cli.errors import TensoracleError
 from tensoracle_cli.events import Listener
@@ -75,7 +76,7 @@ def print_error(error: TensoracleError) -> None:
 
 
 class Console(Listener):
-    """Says each thing once, and draws progress bars only on a terminal."""
+    """Says each thing once. It draws progress bars on a terminal; elsewhere the supervisor prints the counts."""
 
     def __init__(self) -> None:
         self._said: set[str] = set()
@@ -92,6 +93,7 @@ class Console(Listener):
         self.note(f"warning: {text}")
 
     def progress(self, task: str, done: int, total: int) -> None:
+        activity.count(task, done, total)
         if not (sys.__stderr__ and sys.__stderr__.isatty()):
             return
         with self._lock:

@@ -4,11 +4,12 @@ import signal
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
 from typing import Any
 
 from tensoracle_cli import support
 from tensoracle_cli.cache.kernels import KernelFile
-from tensoracle_cli.declaration import EngineBuild
+from tensoracle_cli.declaration import InputShape
 from tensoracle_cli.engine import cuda
 from tensoracle_cli.engine.target import Target
 from tensoracle_cli.errors import BuildError, UnsupportedError, listing
@@ -37,23 +38,37 @@ def require_buildable(graph: Graph, target: Target) -> None:
         )
 
 
+def way_round_a_crash(graph: Graph) -> str:
+    ways = ["--accumulate fp16"] * any(node.sums == "float32" for node in graph.nodes)
+    ways += ["static shapes"] * any(-1 in spec.shape for spec in graph.io.inputs.values())
+    ways += ["--keep on half of the layers at a time, to find those at fault"] * graph.has_narrow_layers
+    return f"Try {', or '.join([*ways, 'another release of TensorRT'])}."
+
+
+@dataclass(frozen=True)
+class BuilderOptions:
+    """All that the builder is told beside the network and the target. It is part of a plan's identity."""
+
+    profile: dict[str, InputShape]
+    shape_values: Mapping[str, Sequence[int]]
+    optimization_level: int
+    cleared_flags: tuple[str, ...] = ("TF32",)
+    profiling_verbosity: str = "DETAILED"  # So that a kernel can name its layers.
+
+
 def build_plan(
-    network: Network,
-    declaration: EngineBuild,
-    shape_values: Mapping[str, Sequence[int]],
-    target: Target,
-    sms: Sequence[int],
-    listener: Listener,
+    network: Network, options: BuilderOptions, target: Target, sms: Sequence[int], listener: Listener
 ) -> memoryview:
     loaded = library.current()
     trt, builder, is_rtx = loaded.trt, loaded.builder, target.library.name == support.RTX
     with cuda.Context(target.gpu) if target.gpu else nullcontext(), _interruptible() as interrupted:
         config = builder.create_builder_config()
-        config.clear_flag(trt.BuilderFlag.TF32)
-        config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED  # So that a kernel can name its layers.
-        config.builder_optimization_level = declaration.settings.optimization_level
+        for flag in options.cleared_flags:
+            config.clear_flag(getattr(trt.BuilderFlag, flag))
+        config.profiling_verbosity = getattr(trt.ProfilingVerbosity, options.profiling_verbosity)
+        config.builder_optimization_level = options.optimization_level
         config.progress_monitor = monitor = _monitor(trt, listener, interrupted)
-        _add_profile(builder, config, network, declaration, shape_values)
+        _add_profile(builder, config, network, options)
         if is_rtx:
             _name_targets(trt, config, sms, target)
         with nullcontext() if is_rtx else _timing_cache(config, target):
@@ -65,17 +80,15 @@ def build_plan(
     return memoryview(plan).cast("B")
 
 
-def _add_profile(
-    builder: Any, config: Any, network: Network, declaration: EngineBuild, values: Mapping[str, Sequence[int]]
-) -> None:
+def _add_profile(builder: Any, config: Any, network: Network, options: BuilderOptions) -> None:
     inputs = (network.raw.get_input(i) for i in range(network.raw.num_inputs))
     dynamic = [tensor.name for tensor in inputs if -1 in tuple(tensor.shape)]
-    if dynamic or values:
+    if dynamic or options.shape_values:
         profile = builder.create_optimization_profile()
         for name in dynamic:
-            shape = declaration.inputs[name]
+            shape = options.profile[name]
             profile.set_shape(name, shape.min, shape.opt, shape.max)
-        for name, value in values.items():
+        for name, value in options.shape_values.items():
             profile.set_shape_input(name, value, value, value)
         config.add_optimization_profile(profile)
 

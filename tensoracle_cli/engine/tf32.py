@@ -4,8 +4,8 @@ from functools import cache
 
 import numpy as np
 
-from tensoracle_cli.declaration import EngineBuild
-from tensoracle_cli.engine.building import build_plan
+from tensoracle_cli.declaration import BuilderSettings
+from tensoracle_cli.engine.building import BuilderOptions, build_plan
 from tensoracle_cli.engine.execution import LoadedPlan
 from tensoracle_cli.engine.runner import Runner
 from tensoracle_cli.engine.target import Target
@@ -31,7 +31,12 @@ def _uses_tf32(target: Target) -> bool:
     network, plain = Network(loaded), loaded.trt.MatrixOperation.NONE
     a, b = (network.raw.add_input(name, loaded.trt.float32, (64, 64)) for name in "ab")
     network.raw.mark_output(network.raw.add_matrix_multiply(a, plain, b, plain).get_output(0))
-    plan = LoadedPlan(build_plan(network, EngineBuild(), {}, target, [gpu.sm], Listener()), loaded, gpu, None)
+    plan = LoadedPlan(
+        build_plan(network, BuilderOptions({}, {}, BuilderSettings().optimization_level), target, [gpu.sm], Listener()),
+        loaded,
+        gpu,
+        None,
+    )
     plan.kernel_file = None  # Kernels that another process stored would answer for that process.
     with Runner(plan) as runner:
         (product,) = runner.run(

@@ -14,6 +14,9 @@ from tensoracle_cli.support import RTX
 from tensoracle_cli.tensors.sniff import first_bytes, wrong_kind
 
 MAX_BYTES = 2**31  # Protobuf's own limit. Larger models keep their weights in external files.
+WAY_ROUND_A_CRASH = (
+    "Export it at another opset, or with its functions inlined. The other TensorRT library may parse it."
+)
 _WIDE = ":as fp32"
 
 
@@ -30,12 +33,7 @@ def read_model(path: Path) -> tuple[bytes, list[Path]]:
     if model is None or not model.graph.output:
         raise wrong_kind(path, first_bytes(path), "an ONNX model", hint="It may be truncated.")
     require_no_fatal_node(model, path)
-    locations = {
-        entry.value
-        for tensor in _every("TensorProto", model)
-        for entry in tensor.external_data
-        if entry.key == "location"
-    }
+    locations = _locations(model)
     for location in locations:
         if Path(location).is_absolute() or ".." in Path(location).parts:
             raise InputError(f"{path} names external data outside its folder: {location}")
@@ -43,6 +41,17 @@ def read_model(path: Path) -> tuple[bytes, list[Path]]:
     if _cast_narrow_inputs(model):
         content = model.SerializeToString()
     return content, [path.absolute().parent / location for location in sorted(locations)]
+
+
+def external_files(path: Path) -> list[Path]:
+    import onnx
+
+    return [path.parent / location for location in _locations(onnx.load(path, load_external_data=False))]
+
+
+def _locations(model: Any) -> set[str]:
+    entries = (entry for tensor in _every("TensorProto", model) for entry in tensor.external_data)
+    return {entry.value for entry in entries if entry.key == "location"}
 
 
 def _every(kind: str, message: Any) -> Iterator[Any]:

@@ -6,6 +6,7 @@ from itertools import islice
 from pathlib import Path
 from typing import TypeVar
 
+from tensoracle_cli import activity
 from tensoracle_cli.arrays import Array
 from tensoracle_cli.comparison.limits import Limits
 from tensoracle_cli.comparison.tally import Sample, Values, tally
@@ -73,7 +74,7 @@ class Baseline:
         return Spool(self.each(run))
 
     def each(self, run: Callable[[dict[str, Array]], T]) -> Iterator[T]:
-        for index, batch in enumerate(self.batches()):
+        for index, batch in enumerate(activity.counted("samples", self.batches(), self.data.batches)):
             try:
                 yield run(batch)
             except InputError as error:
@@ -123,7 +124,10 @@ class Baseline:
         for file in files:
             if not file.tensors:
                 raise InputError(f"{file.path} holds no arrays")
-        return [file.named("output", self.graph.outputs) for file in files]
+        readable = [file.without_unreadable(self.graph.outputs) for file in files]
+        for warning in filter(None, (file.unreadable for file in files)):
+            self.listener.warn(warning)
+        return [file.named("output", self.graph.outputs) for file in readable]
 
     def _reference_files(self, folder: Path) -> list[Path]:
         if not folder.is_dir():

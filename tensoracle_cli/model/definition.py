@@ -4,16 +4,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cached_property
-from typing import Any
 
-import numpy as np
-
-from tensoracle_cli.cache import digest
-from tensoracle_cli.cache.reads import Read
+from tensoracle_cli.cache.reads import Reading
 from tensoracle_cli.declaration import BuilderSettings, Shape
 from tensoracle_cli.errors import InputError
 from tensoracle_cli.ir.graph import Graph
 from tensoracle_cli.model.shapes import Shapes
+from tensoracle_cli.network import fingerprint
 from tensoracle_cli.network.readback import Readback
 from tensoracle_cli.network.writeback import write_back
 from tensoracle_cli.passes.provenance import made_for_digests
@@ -36,11 +33,16 @@ class Definition:
     settings: BuilderSettings
     network: Readback | None  # None once it has been changed for a build.
     read_again: Callable[[], Readback]
-    reads: list[Read] = field(default_factory=list)
+    reading: Reading = field(default_factory=Reading)
+
+    def __post_init__(self) -> None:
+        assert self.network
+        self.rest = fingerprint.of_the_rest(self.network)
+        self.shape_inputs = self.network.shape_inputs()
 
     @cached_property
     def digest(self) -> str:
-        return _digest(self.graph)
+        return fingerprint.of_values(self.graph)
 
     @cached_property
     def made_for(self) -> dict[str, str]:
@@ -60,7 +62,7 @@ class Definition:
 
     def require_repeatable(self) -> Readback:
         again = self.read_again()
-        if _digest(again.graph) != self.digest:
+        if fingerprint.of_values(again.graph) != self.digest:
             raise InputError(
                 f"{self.name} is not repeatable: a second run gave another network, so the two cannot be compared",
                 hint="Seed its random numbers, or keep its weights in a file.",
@@ -70,18 +72,3 @@ class Definition:
     def _unchanged_network(self) -> Readback:
         self.network = self.network or self.require_repeatable()
         return self.network
-
-
-def _digest(graph: Graph) -> str:
-    """Of all that a network computes. Its layers' names are no part of that."""
-
-    def plain(value: Any) -> str:
-        is_array = isinstance(value, np.ndarray)
-        return f"{value.dtype} {digest.of_bytes(value.view(np.uint8).data)}" if is_array else repr(value)
-
-    layers = [
-        [node.index, node.op.name, node.inputs, node.outputs, node.scope, {k: plain(v) for k, v in node.attrs.items()}]
-        for node in graph.nodes
-    ]
-    tensors = [[number, tensor.dtype, tensor.shape] for number, tensor in graph.tensors.items()]
-    return digest.of_json([layers, tensors, list(graph.inputs.items()), list(graph.outputs.items())])

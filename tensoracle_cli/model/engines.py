@@ -5,11 +5,13 @@ import sys
 import threading
 import weakref
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Self
 
 from numpy.typing import ArrayLike
 
+from tensoracle_cli import activity
 from tensoracle_cli.arrays import Array
 from tensoracle_cli.declaration import EngineIO
 from tensoracle_cli.engine.execution import Execution, LoadedPlan
@@ -20,11 +22,20 @@ from tensoracle_cli.errors import InputError
 from tensoracle_cli.model.cached_plans import Built
 from tensoracle_cli.network import library
 
+_WAY_ROUND = "Build it again with --force, or with static shapes. --device cpu gives the oracle's result from a model."
+
 
 def load_plan(content: bytes | memoryview, target: Target, entry: Path | None) -> LoadedPlan:
     gpu = target.require_gpu()
-    require_true_fp32(target)
-    return LoadedPlan(content, library.load(target.library), gpu, entry)
+    with activity.step("loading a plan", in_tensorrt=True, hint=_WAY_ROUND):
+        require_true_fp32(target)
+        return LoadedPlan(content, library.load(target.library), gpu, entry)
+
+
+def running(precision: object) -> AbstractContextManager[None]:
+    return activity.step(
+        " ".join(map(str, filter(None, ("running the", precision, "plan")))), in_tensorrt=True, hint=_WAY_ROUND
+    )
 
 
 class Engine:

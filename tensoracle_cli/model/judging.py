@@ -1,20 +1,30 @@
 """One precision's predicted and measured error, held against the limits."""
 
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from tensoracle_cli import activity
 from tensoracle_cli.comparison import soundness
 from tensoracle_cli.comparison.limits import Limits
 from tensoracle_cli.comparison.regression import Change
 from tensoracle_cli.comparison.tally import has_nonfinite, tally
 from tensoracle_cli.comparison.verdict import Verdict, overall
-from tensoracle_cli.errors import OracleLacksError, PrecisionUnavailableError, TensoracleError, UnsupportedError
+from tensoracle_cli.errors import (
+    BuildError,
+    ExecutionError,
+    OracleLacksError,
+    PrecisionUnavailableError,
+    TensoracleError,
+    UnsupportedError,
+)
 from tensoracle_cli.ir.precision import FP32, AnyPrecision
 from tensoracle_cli.ir.products import longest_depth
 from tensoracle_cli.model.baseline import Baseline, Outputs, References
-from tensoracle_cli.model.cached_plans import obtain, request_for_variant
-from tensoracle_cli.model.engines import Engine
+from tensoracle_cli.model.cached_plans import obtain
+from tensoracle_cli.model.engines import Engine, running
 from tensoracle_cli.model.model import Model, Variant
+from tensoracle_cli.model.plan_requests import request_for_variant
 from tensoracle_cli.model.source import Device
 from tensoracle_cli.oracle.evaluate import ROUNDINGS, Oracle
 from tensoracle_cli.oracle.rewrites import with_wide_sums
@@ -77,16 +87,27 @@ def is_skippable(error: TensoracleError) -> bool:
 
 class Judge:
     def __init__(
-        self, baseline: Baseline, device: Device, references: References | None, limits: Limits, rounding: str
+        self,
+        baseline: Baseline,
+        device: Device,
+        references: References | None,
+        limits: Limits,
+        rounding: str,
+        *,
+        survive: bool = False,
     ) -> None:
+        """With `survive`, a crash costs one row, at the price of starting the command again."""
         self._baseline, self._references, self._limits, self._rounding = baseline, references, limits, rounding
         self._on_gpu = device.kind == "gpu"
+        self._survive = survive
+        self._fp32_error: TensoracleError | None = None
 
     def row(self, model: Model, precision: AnyPrecision, *, required: bool) -> Row:
         """`model` is the baseline's, perhaps under other rules."""
         row = Row(precision)
         try:
-            self._fill(row, model)
+            with self._part(precision):
+                self._fill(row, model)
         except TensoracleError as error:
             if is_skippable(error) and not required:
                 row.skipped = " ".join(filter(None, (f"{error.message}.", error.hint)))
@@ -95,7 +116,9 @@ class Judge:
         return row
 
     def faulty_fp32(self) -> Row | None:
-        """fp32's row where its engine is wrong: every other engine was measured against it."""
+        """fp32's row where its engine is wrong or could not be had: the others are measured against it."""
+        if self._fp32_error:
+            return Row(FP32, error=self._fp32_error)
         row = self.row(self._baseline.model, FP32, required=False) if vars(self).get("_fp32_engine") else None
         return row if row and row.defects else None
 
@@ -104,9 +127,16 @@ class Judge:
         if not self._on_gpu or self._baseline.is_as_written:
             return None
         try:
-            return self._run_engine(self._baseline.model, self._baseline.plain)
+            with self._part(FP32):
+                return self._run_engine(self._baseline.model, self._baseline.plain)
         except UnsupportedError:
             return None
+        except (BuildError, ExecutionError) as error:  # The others are then measured against the oracle.
+            self._fp32_error = error
+            return None
+
+    def _part(self, precision: AnyPrecision) -> AbstractContextManager[None]:
+        return activity.part(str(precision)) if self._survive else nullcontext()
 
     def _fill(self, row: Row, model: Model) -> None:
         target = model.target
@@ -165,7 +195,7 @@ class Judge:
 
     def _run_engine(self, model: Model, variant: Variant) -> Outputs:
         built = obtain(request_for_variant(model, variant), self._baseline.listener, load=True)
-        with Engine(built, model.target) as engine:
+        with running(variant.precision), Engine(built, model.target) as engine:
             return self._baseline.outputs_of(engine.run)
 
     def _nonfinite(self, outputs: Outputs) -> list[str]:

@@ -11,8 +11,8 @@ from tensoracle_cli.ir.graph import Graph
 from tensoracle_cli.ir.operators import Op
 from tensoracle_cli.ir.precision import FP32, AnyPrecision, Float, Precision
 from tensoracle_cli.ir.products import products_of
-from tensoracle_cli.model.cached_plans import digests
 from tensoracle_cli.model.definition import Definition, TypedBy
+from tensoracle_cli.model.plan_requests import digests
 from tensoracle_cli.model.reader import Reader
 from tensoracle_cli.model.samples import Data, generated
 from tensoracle_cli.model.source import Source

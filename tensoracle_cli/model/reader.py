@@ -5,7 +5,8 @@ from contextlib import contextmanager
 from functools import cached_property
 from typing import NamedTuple
 
-from tensoracle_cli.cache.reads import Anchors, Read, describe, state_of
+from tensoracle_cli import activity, guard
+from tensoracle_cli.cache.reads import Reading, state_of
 from tensoracle_cli.declaration import EngineBuild, EngineIO, require_io
 from tensoracle_cli.engine.target import Target
 from tensoracle_cli.frontends import onnx_file, recipe
@@ -26,7 +27,7 @@ from tensoracle_cli.tensors.weights import Weights
 
 class _Result(NamedTuple):
     readback: Readback
-    reads: list[Read]
+    reading: Reading
     declaration: EngineBuild = EngineBuild()
     io: EngineIO | None = None
 
@@ -37,7 +38,6 @@ class Reader:
         self._named_files = source.files()
         # Absolute, since a recipe may change the working folder.
         self.weights = Weights([path.absolute() for path in source.weights])
-        self._anchors = Anchors(source.recipe, source.weights)
         self._loaded = library.load(target.library)
         self._has_loaded = source.is_onnx
         self._own_precisions: tuple[AnyPrecision, ...] | None = None
@@ -54,7 +54,7 @@ class Reader:
         """The one definition that serves every precision, unless the recipe takes the precision."""
         if self._kept and (self._own_precisions is None or precision == FP32):
             return self._kept
-        readback, reads, declaration, io = self._read(precision)
+        readback, reading, declaration, io = self._read(precision)
         graph = readback.graph
         shapes = resolve_shapes(graph, self._source.shapes, declaration.inputs, self._data)
         audit.require_fp32_edges(graph)
@@ -69,27 +69,37 @@ class Reader:
             settings=declaration.settings,
             network=readback,
             read_again=lambda: self._read(precision).readback,
-            reads=reads,
+            reading=reading,
         )
         if self._own_precisions is None or precision == FP32:
             self._kept = made
         return made
 
     def _read(self, precision: AnyPrecision) -> _Result:
-        network, source = Network(self._loaded), self._source
-        if source.is_onnx:
-            content, external = self._onnx
-            onnx_file.parse(network, content, source.recipe)
-            return _Result(onnx_file.with_fp32_edges(Readback(network)), external)
+        name = self._source.recipe.name
+        if self._source.is_onnx:
+            with activity.step(f"parsing {name}", in_tensorrt=True, hint=onnx_file.WAY_ROUND_A_CRASH):
+                return self._parse()
+        with activity.step(f"running {name}", hint="--debug shows the line."):
+            return self._run(precision)
+
+    def _parse(self) -> _Result:
+        network, (content, reading) = Network(self._loaded), self._onnx
+        guard.require_claims_unread()
+        onnx_file.parse(network, content, self._source.recipe)
+        return _Result(onnx_file.with_fp32_edges(Readback(network)), reading)
+
+    def _run(self, precision: AnyPrecision) -> _Result:
+        network = Network(self._loaded)
         with self._recipe(network, precision) as (loaded, tracker):
-            loaded.define(network, next(iter(self.weights.paths), None), precision, source.settings)
+            loaded.define(network, next(iter(self.weights.paths), None), precision, self._source.settings)
+        guard.require_claims_unread()
         declared = loaded.declared()
-        reads = describe(tracker.observed, self._anchors, [*tracker.sources, *source.settings.values()])
-        return _Result(Readback(network), reads, *declared)
+        return _Result(Readback(network), tracker.reading(), *declared)
 
     @contextmanager
     def _recipe(self, network: Network, precision: AnyPrecision) -> Iterator[tuple[recipe.Recipe, Tracker]]:
-        tracker = Tracker(self._source.recipe, self._named_files, self._anchors.folders)
+        tracker = Tracker(self._source.recipe, self._named_files)
         # Fitted scales go with smoothing and codes, which only the passes apply.
         weights = Weights(self.weights.paths, lambda file: not holds_codes(file))
         with recipe.running(self._source.recipe, tracker, weights, network, precision) as loaded:
@@ -97,14 +107,6 @@ class Reader:
             yield loaded, tracker
 
     @cached_property
-    def _onnx(self) -> tuple[bytes, list[Read]]:
+    def _onnx(self) -> tuple[bytes, Reading]:
         content, external = onnx_file.read_model(self._source.recipe)
-        folder = self._source.recipe.absolute().parent
-        return content, [
-            Read(
-                kind="file",
-                places=[f"recipe/{path.relative_to(folder).as_posix()}"],
-                state=state_of("file", str(path)),
-            )
-            for path in external
-        ]
+        return content, Reading({("file", str(path)): state_of("file", str(path)) for path in external})

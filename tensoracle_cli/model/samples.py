@@ -69,13 +69,21 @@ class Data:
 def open_data(inputs: Sequence[str], samples: Path | None = None, listener: Listener | None = None) -> Data:
     if samples is None:
         named = [(name, open_tensors(path, "input")) for name, path in map(split_name, inputs)]
-        return Data([named] if named else [])
+        return _announced(Data([named] if named else []), listener)
     if inputs:
         raise InputError("give --input or --samples, not both")
     paths, unused = list_samples(samples)
     if unused and listener:
         listener.warn(unused)
-    return Data([[(None, open_tensors(path, "input").unloaded("input"))] for path in paths], from_samples=True)
+    batches: list[Batch] = [[(None, open_tensors(path, "input").unloaded("input"))] for path in paths]
+    return _announced(Data(batches, from_samples=True), listener)
+
+
+def _announced(data: Data, listener: Listener | None) -> Data:
+    for warning in (file.unreadable for batch in data.batches for asked, file in batch if asked is None):
+        if warning and listener:
+            listener.warn(warning)
+    return data
 
 
 def generated(io: EngineIO, profile: Mapping[str, InputShape]) -> dict[str, Array]:
@@ -113,6 +121,7 @@ def _bound(batch: Batch, inputs: Collection[str]) -> dict[str, StoredTensor]:
 
 
 def _offered(asked: str | None, file: TensorFile, inputs: Collection[str]) -> Mapping[str, StoredTensor]:
+    file = file.without_unreadable(inputs if asked is None else [asked])
     only = next(iter(file.tensors.values())) if len(file.tensors) == 1 else None
     if asked is not None:
         if (tensor := file.tensors.get(asked, only)) is None:

@@ -7,7 +7,6 @@ from tensoracle_cli.declaration import InputShape, format_shape, matching
 from tensoracle_cli.errors import InputError, listing
 from tensoracle_cli.ir.graph import Graph
 from tensoracle_cli.model.samples import Data
-from tensoracle_cli.network.readback import Readback
 
 
 @dataclass
@@ -73,11 +72,10 @@ def _not_an_input(giver: str, name: str, inputs: Collection[str]) -> InputError:
     return InputError(f"{giver} names {name!r}, which is not an input", hint=f"The inputs are: {listing(inputs)}.")
 
 
-def shape_input_values(readback: Readback, data: Data) -> dict[str, list[int]]:
+def shape_input_values(graph: Graph, names: Collection[str], data: Data) -> dict[str, list[int]]:
     """An input that decides a shape is built for the one value that the data gives it."""
-    inputs, names = readback.graph.inputs, readback.shape_inputs()
     if names and not data:
         raise InputError(
-            f"the values of input {names[0]!r} decide a shape", hint="Use `run`, which builds for its data."
+            f"the values of input {next(iter(names))!r} decide a shape", hint="Use `run`, which builds for its data."
         )
-    return {name: data.first_values(name, inputs) for name in names}
+    return {name: data.first_values(name, graph.inputs) for name in names}

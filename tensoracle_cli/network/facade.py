@@ -17,6 +17,8 @@ from tensoracle_cli.network import memory
 from tensoracle_cli.network.library import MODULES, current
 from tensoracle_cli.network.log import users_line
 
+PARSES_FILE = "tensoracle.parse"  # An audit event: the parser is about to open files in C++.
+
 
 @cache
 def facade() -> Any:
@@ -41,6 +43,15 @@ def facade() -> Any:
     class OnnxParser(trt.OnnxParser):  # type: ignore[name-defined, misc]
         def __init__(self, network: Any, logger: Any) -> None:
             super().__init__(network.adopt(self) if hasattr(network, "adopt") else network, logger)
+
+        def parse_from_file(self, model: str) -> bool:
+            sys.audit(PARSES_FILE, model)
+            return super().parse_from_file(model)
+
+        def parse(self, model: Any, path: str | None = None) -> bool:
+            if path:
+                sys.audit(PARSES_FILE, path)
+            return super().parse(model, path)
 
     module = ModuleType("tensorrt", trt.__doc__)
     vars(module).update({name: value for name, value in vars(trt).items() if not name.startswith("__")})

@@ -29,18 +29,23 @@ _loading = threading.Lock()
 
 
 def installed(name: str) -> Library | None:
-    """Reads the version from the name of a dist-info folder: importing either library takes far longer."""
     module = MODULES[name]
-    spec = PathFinder.find_spec(module)
-    if spec is None or spec.origin is None:
+    if not (spec := PathFinder.find_spec(module)) or spec.origin is None:
         return None
-    site = os.path.dirname(os.path.dirname(spec.origin))
     # The package with the binary is the one whose version a plan depends on.
-    for stem in (f"{module}_cu13_libs", f"{module}_cu12_libs", module):
-        found = [item for item in os.listdir(site) if item.startswith(f"{stem}-") and item.endswith(".dist-info")]
+    version = installed_version(module, f"{module}_cu13_libs", f"{module}_cu12_libs")
+    return Library(name, version or _import(name).__version__)
+
+
+def installed_version(module: str, *preferred: str) -> str | None:
+    """From the name of a dist-info folder beside the module: importing it takes far longer."""
+    spec = PathFinder.find_spec(module)
+    items = os.listdir(os.path.dirname(os.path.dirname(spec.origin))) if spec and spec.origin else []
+    for stem in (*preferred, module):
+        found = [item for item in items if item.startswith(f"{stem}-") and item.endswith(".dist-info")]
         if len(found) == 1:
-            return Library(name, found[0].removeprefix(f"{stem}-").removesuffix(".dist-info"))
-    return Library(name, _import(name).__version__)
+            return found[0].removeprefix(f"{stem}-").removesuffix(".dist-info")
+    return None
 
 
 def choose(name: str | None, *, has_gpu: bool) -> Library:

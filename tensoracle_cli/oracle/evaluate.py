@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from tensoracle_cli import activity
 from tensoracle_cli.arrays import Array, carrier, widen
 from tensoracle_cli.declaration import format_shape
 from tensoracle_cli.dtypes import LARGEST, short_name
@@ -171,7 +172,7 @@ class Oracle(Evaluator):
 
     def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         values, steps = self.start(inputs)
-        for _ in steps:
+        for _ in activity.counted("the oracle's layers", steps, self.schedule):
             pass
         return self.outputs(values)
 

@@ -16,6 +16,7 @@ from tensoracle_cli.ir.products import Product
 from tensoracle_cli.passes.fitted import CODES, METADATA_KEY, Fitted, open_fitted
 from tensoracle_cli.passes.provenance import mismatch, weights_digest
 from tensoracle_cli.passes.weights import weights_of
+from tensoracle_cli.tensors.codes import CODE_TYPES, is_by_rows
 from tensoracle_cli.tensors.weights import Weights
 from tensoracle_cli.tensors.write import write_safetensors
 
@@ -125,6 +126,9 @@ class Scales:
 
     def _of_weights(self, format: Format, product: Product) -> Array | None:
         key, scale = self._find(format, product.node.name, "weight_scale")
+        codes = self._weights.stored.get(key.removesuffix("_scale"))
+        if scale is not None and codes and codes.dtype in CODE_TYPES and not is_by_rows(scale.shape, product.width):
+            return scale.reshape(-1) if scale.size == 1 else None  # A checkpoint's blocks have been multiplied out.
         if scale is not None and scale.size != 1 and scale.squeeze().shape != (product.width,):
             raise InputError(
                 f"the scale {key!r} has shape {format_shape(scale.shape)}, but the weights have shape "

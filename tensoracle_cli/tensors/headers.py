@@ -11,7 +11,7 @@ from typing import IO, Any
 
 from numpy.lib import format as npy
 
-from tensoracle_cli.errors import InputError
+from tensoracle_cli.errors import InputError, listing
 from tensoracle_cli.tensors import peers
 from tensoracle_cli.tensors.sniff import PICKLE_HINT, first_bytes, pytorch_hint, tensor_format, wrong_kind
 from tensoracle_cli.tensors.stored import StoredTensor, reading
@@ -53,6 +53,20 @@ class TensorFile:
 
         lazy = {name: replace(each, decode=partial(decode, name)) for name, each in self.tensors.items() if each.decode}
         return replace(self, tensors=self.tensors | lazy)
+
+    def without_unreadable(self, needed: Collection[str] = ()) -> "TensorFile":
+        """Such as texts that are saved beside their ids. Raises for one that is needed, or is all there is."""
+        readable = {name: each for name, each in self.tensors.items() if not each.refusal}
+        for name, tensor in self.tensors.items():
+            if name in needed or not readable:
+                tensor.require_readable()
+        return replace(self, tensors=readable)
+
+    @property
+    def unreadable(self) -> str | None:
+        """A warning that names them."""
+        names = [name for name, each in self.tensors.items() if each.refusal]
+        return f"not used, as their types are not read: {listing(names)}" if names else None
 
     def named(self, role: str, names: Collection[str]) -> dict[str, StoredTensor]:
         """ONNX's test data may leave its tensors unnamed, and then goes by position: input_0, input_1."""
@@ -107,12 +121,16 @@ def npy_header(path: Path, file: IO[bytes], size: int, member: str | None = None
     file.seek(8)
     with warnings.catch_warnings(action="ignore"):
         shape, fortran_order, dtype = (npy.read_array_header_1_0 if major == 1 else npy.read_array_header_2_0)(file)
-    if dtype.hasobject:
-        raise InputError(f"{where} holds pickled Python objects", hint=PICKLE_HINT)
-    if dtype.kind not in "biuf":
-        hint = "npy cannot name bf16 or fp8: save as float32 or safetensors." if dtype.kind == "V" else None
-        raise InputError(f"{where} holds {dtype} values, not real numbers", hint=hint)
     offset = 8 + width + length
+    if dtype.kind not in "biuf" or dtype.hasobject:
+        hint = "npy cannot name bf16 or fp8: save as float32 or safetensors." if dtype.kind == "V" else None
+        refusal = (f"{where} holds {dtype} values, not real numbers", hint)
+        if dtype.hasobject:
+            refusal = (f"{where} holds pickled Python objects", PICKLE_HINT)
+        unread = StoredTensor(path, str(dtype), _checked_shape(where, shape), offset, member, refusal=refusal)
+        if member is None:  # It is all that the file has.
+            unread.require_readable()
+        return unread
     tensor = StoredTensor(
         path, dtype.name, _checked_shape(where, shape), offset, member, fortran_order, not dtype.isnative
     )
@@ -201,9 +219,11 @@ def _safetensors_entry(path: Path, name: str, entry: Any, base: int) -> tuple[St
     where = f"tensor {name!r} in {path}"
     match entry:
         case {"dtype": str(kind), "shape": shape, "data_offsets": [int(start), int(end)]}:
-            if kind not in _SAFETENSORS_TYPES:
-                raise InputError(f"{where} has the type {kind}, which tensoracle does not read")
-            dtype, width = _SAFETENSORS_TYPES[kind]
+            if kind not in _SAFETENSORS_TYPES and start <= end:
+                refusal = (f"{where} has the type {kind}, which tensoracle does not read", None)
+                tensor = StoredTensor(path, kind, _checked_shape(where, shape), base + start, refusal=refusal)
+                return tensor, (base + start, base + end)
+            dtype, width = _SAFETENSORS_TYPES.get(kind, ("", 0))
             tensor = StoredTensor(path, dtype, _checked_shape(where, shape), base + start)
             if tensor.size * width != end - start:
                 raise InputError(f"{where} is damaged: its shape and its length in bytes disagree")

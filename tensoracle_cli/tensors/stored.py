@@ -27,6 +27,11 @@ class StoredTensor:
     fortran_order: bool = False
     swapped: bool = False
     decode: Callable[[], bytes] | None = None  # Gives the values, where they do not lie in the file as they are.
+    refusal: tuple[str, str | None] | None = None  # The message and hint, for a type that is not read.
+
+    def require_readable(self) -> None:
+        if self.refusal:
+            raise InputError(self.refusal[0], hint=self.refusal[1])
 
     @property
     def size(self) -> int:
@@ -34,6 +39,7 @@ class StoredTensor:
 
     @property
     def storage(self) -> np.dtype[Any]:
+        self.require_readable()
         dtype = numpy_dtype(self.dtype)
         return dtype.newbyteorder() if self.swapped else dtype
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from tensoracle_cli import activity
 from tensoracle_cli.arrays import Array
 from tensoracle_cli.comparison.regression import Change, Earlier
 from tensoracle_cli.comparison.tally import tally
@@ -18,10 +19,11 @@ from tensoracle_cli.engine.runner import Runner
 from tensoracle_cli.errors import InputError, TensoracleError
 from tensoracle_cli.events import Listener
 from tensoracle_cli.ir.precision import FP16, FP32, AnyPrecision
-from tensoracle_cli.model.cached_plans import obtain, request_for_variant
-from tensoracle_cli.model.engines import load_plan
+from tensoracle_cli.model.cached_plans import obtain
+from tensoracle_cli.model.engines import load_plan, running
 from tensoracle_cli.model.judging import is_skippable
 from tensoracle_cli.model.model import Model, Variant
+from tensoracle_cli.model.plan_requests import request_for_variant
 from tensoracle_cli.model.records import Record, record_of
 from tensoracle_cli.model.samples import GENERATED, Data, generated
 from tensoracle_cli.model.source import Device, Source, choose_device
@@ -98,11 +100,13 @@ def bench(
         earlier.require_same("another kind of GPU", "gpu", now=benched.gpu)
     model = Model(source, target, data)
     timer, placed = _Timer(model, warmup, iterations, listener, kernels), []
-    for precision in dict.fromkeys(_precisions(model, asked)):
+    precisions = dict.fromkeys(_precisions(model, asked))
+    for precision in activity.counted("precisions", precisions, precisions):
         try:
             target.require([precision])
-            variant = model.at(precision)
-            benched.measured[variant.precision] = benched.measured.get(variant.precision) or timer.measure(variant)
+            with activity.part(str(precision)):
+                variant = model.at(precision)
+                benched.measured[variant.precision] = benched.measured.get(variant.precision) or timer.measure(variant)
             placed += [precision] if variant.placement else []
         except TensoracleError as error:
             if is_skippable(error) and precision not in asked:
@@ -161,7 +165,7 @@ class _Timer:
             io, self.ranges, data = entry.manifest.io, entry.manifest.profile, self._model.data
             self.inputs = next(data.arrays(io, self.ranges)) if data else generated(io, self.ranges)
         plan = load_plan(entry.content, self._model.target, entry.folder)
-        with Runner(plan) as runner:
+        with running(variant.precision), Runner(plan) as runner:
             outputs = {name: array.copy() for name, array in runner.run(self.inputs).items()}
             self._first = self._first or outputs
             times = [self._host_milliseconds(runner) for _ in range(self._warmup + self._iterations)][self._warmup :]
@@ -174,7 +178,8 @@ class _Timer:
                 relative_l2_error=_worst_error(outputs, self._first),
             )
         if self._kernels:
-            found = profile(plan, self.inputs, _PROFILED_RUNS)
+            with running(variant.precision):
+                found = profile(plan, self.inputs, _PROFILED_RUNS)
             measured.kernels = [replace(each, layers=list(dict.fromkeys(map(owner, each.layers)))) for each in found]
         return measured
 

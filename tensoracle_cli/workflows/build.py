@@ -2,12 +2,13 @@
 
 from pathlib import Path
 
-from tensoracle_cli import support
+from tensoracle_cli import guard, support
 from tensoracle_cli.cache.manifest import beside
 from tensoracle_cli.events import Listener
 from tensoracle_cli.files import require_writable, whole_file
 from tensoracle_cli.ir.precision import FP32, AnyPrecision
-from tensoracle_cli.model.cached_plans import Built, obtain, request_for
+from tensoracle_cli.model.cached_plans import Built, obtain
+from tensoracle_cli.model.plan_requests import request_for
 from tensoracle_cli.model.source import Source
 from tensoracle_cli.passes.formats import faster_forms
 
@@ -22,7 +23,7 @@ def build(
 ) -> Built:
     request = request_for(source, source.target(), precision)
     for path in (export, beside(export)) if export else ():
-        require_writable(path, sources=source.files())
+        require_writable(path)
     built = obtain(request, listener, force=force, load=export is not None)
     if built.entry.manifest.record["outcome"].get("by_passes") and (advice := faster_forms([precision or FP32])):
         listener.note(f"note: {advice}")
@@ -34,6 +35,7 @@ def build(
 def _export(built: Built, path: Path, listener: Listener) -> None:
     manifest = built.entry.manifest
     assert built.entry.content is not None
+    guard.claim(path)
     # Both are written in full before either takes its place.
     with whole_file(beside(path)) as manifest_file, whole_file(path) as plan_file:
         manifest_file.write(manifest.encode())

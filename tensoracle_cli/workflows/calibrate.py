@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from tensoracle_cli import guard
 from tensoracle_cli.calibration.observing import Observer
 from tensoracle_cli.calibration.scales import LayerRange, by_fitting, by_ranges
 from tensoracle_cli.errors import InputError, listing
@@ -43,7 +44,7 @@ def calibrate(
 ) -> Calibrated:
     formats = list(dict.fromkeys(_format_of(each, method) for each in precisions)) or CALIBRATED_BY_DEFAULT
     _require_usable(data, percentile)
-    _require_replaceable(path, (*source.files(), *data.files()))
+    _require_replaceable(path)
     baseline = Baseline(source, data, listener)
     baseline.require_mask(mask)
     graph, definition = baseline.graph, baseline.plain.definition
@@ -89,9 +90,10 @@ def _require_usable(data: Data, percentile: float) -> None:
         raise InputError(f"--percentile must be above 0 and at most 100, not {percentile}")
 
 
-def _require_replaceable(path: Path, sources: tuple[Path, ...]) -> None:
-    require_writable(path, sources=sources)
+def _require_replaceable(path: Path) -> None:
+    require_writable(path)
     if path.suffix != ".safetensors":
         raise InputError(f"a scales file is safetensors, so its name must end in .safetensors: {path}")
-    if path.is_file() and path.stat().st_size and METADATA_KEY not in open_tensors(path).metadata:
-        raise InputError(f"will not overwrite {path}: it is not a scales file, and may be weights")
+    with guard.unwatched():
+        if path.is_file() and path.stat().st_size and METADATA_KEY not in open_tensors(path).metadata:
+            raise InputError(f"will not overwrite {path}: it is not a scales file, and may be weights")

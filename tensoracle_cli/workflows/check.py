@@ -71,7 +71,7 @@ def check(
     precisions = list(dict.fromkeys(_precisions(baseline, asked, limited, limits)))
     if precisions != [FP32]:
         baseline.model.require_rules_match(baseline.plain.definition)
-    judge, rows = Judge(baseline, chosen, references, limits, rounding), []
+    judge, rows = Judge(baseline, chosen, references, limits, rounding, survive=True), []
     for done, precision in enumerate(precisions):
         listener.progress("checking", done, len(precisions))
         rows.append(judge.row(baseline.model, precision, required=precision in required))

@@ -57,7 +57,7 @@ def compare(
     for done, (ours, theirs) in enumerate(pairs):
         listener.progress("comparing", done, len(pairs))
         sample = Sample(theirs.name if are_folders else None, partial(_mask, theirs))
-        tally.add(*_under_one_name(ours, theirs, in_folder=are_folders), sample)
+        tally.add(*_under_one_name(ours, theirs, listener, in_folder=are_folders), sample)
     listener.progress("comparing", len(pairs), len(pairs))
     limits.named_outputs(outputs := tally.verdicts())
     not_compared = [name for name in tally.unreferenced if name not in outputs]
@@ -96,9 +96,15 @@ def _paired_files(candidate: Path, reference: Path, listener: Listener) -> Itera
     return ((partner, sample) for sample, partner in found.items() if partner)
 
 
-def _under_one_name(candidate: Path, reference: Path, *, in_folder: bool) -> tuple[Tensors, Tensors]:
+def _under_one_name(
+    candidate: Path, reference: Path, listener: Listener, *, in_folder: bool
+) -> tuple[Tensors, Tensors]:
     """One array on each side pairs whatever the names. An npy file's has none of its own, so it takes its partner's."""
     ours, theirs = open_tensors(candidate, "output"), open_tensors(reference, "output")
+    warnings, in_both = (ours.unreadable, theirs.unreadable), ours.tensors.keys() & theirs.tensors.keys()
+    ours, theirs = ours.without_unreadable(in_both), theirs.without_unreadable(in_both)
+    for warning in filter(None, warnings):
+        listener.warn(warning)
     if not theirs.tensors:
         raise InputError(f"{reference} holds no arrays")
     if len(ours.tensors) != 1 or len(theirs.tensors) != 1:
@@ -116,7 +122,7 @@ def _mask(reference: Path, text: str) -> Array:
         if (partner := partners([reference], list_samples(path).samples)[reference]) is None:
             raise InputError(f"{path} has no mask for {reference.name}")
         path = partner
-    tensors = open_tensors(path, "input").tensors
+    tensors = open_tensors(path, "input").without_unreadable([name] if name else []).tensors
     if name not in tensors and (name is not None or len(tensors) != 1):
         raise InputError(
             f"{path} does not say which array is the mask" if name is None else f"{path} holds no array {name!r}",

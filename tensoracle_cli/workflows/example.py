@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from tensoracle_cli import activity, guard
 from tensoracle_cli.errors import InputError, listing
 from tensoracle_cli.files import write_whole
 from tensoracle_cli.model import examples
@@ -37,14 +38,16 @@ def example(name: str, folder: Path, *, force: bool = False) -> Written:
         raise InputError(f"there is no example {name!r}", hint=f"The examples are: {listing(FIXTURES)}.")
     fixture = FIXTURES[name]()
     contents = {"recipe.py": recipe_path(name).read_bytes()}
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory() as scratch, activity.scratch(Path(scratch)):
         for file, arrays in (("weights.safetensors", fixture.weights), ("inputs.npz", fixture.inputs)):
             write_tensors(Path(scratch, file), arrays)
             contents[file] = Path(scratch, file).read_bytes()
     contents |= {file: text.encode() for file, text in fixture.texts.items()}
     for file, content in contents.items():
         path = folder / file
-        if not force and path.exists() and not (path.is_file() and path.read_bytes() == content):
+        with guard.unwatched():
+            is_same = not force and path.is_file() and path.read_bytes() == content
+        if not force and path.exists() and not is_same:
             raise InputError(
                 f"{path} exists and differs from the example's", hint="Choose another folder, or pass --force."
             )

@@ -10,17 +10,18 @@ from pathlib import Path
 from types import CodeType
 from typing import Any
 
-from tensoracle_cli.cache import digest, reads
+from tensoracle_cli.cache import digest
 from tensoracle_cli.cache.manifest import Json
 from tensoracle_cli.declaration import EngineBuild, EngineIO, io_to_json, require_io
 from tensoracle_cli.engine.target import Target
 from tensoracle_cli.errors import InputError
 from tensoracle_cli.events import Listener
 from tensoracle_cli.ir.precision import FP16, FP32
-from tensoracle_cli.model.cached_plans import PlanRequest, digests, obtain
+from tensoracle_cli.model.cached_plans import obtain
 from tensoracle_cli.model.definition import Definition, TypedBy
 from tensoracle_cli.model.engines import Engine
 from tensoracle_cli.model.model import Variant
+from tensoracle_cli.model.plan_requests import PlanRequest, digests
 from tensoracle_cli.model.samples import Data
 from tensoracle_cli.model.shapes import resolve_shapes
 from tensoracle_cli.network import library
@@ -94,7 +95,7 @@ def open_engine(
         return Variant(definition, [FP32, *map(parse_precision, graph.narrow_types)][-1], audit_constants(graph))
 
     names = {"source": "define", "weights": [file.name for file in files]}
-    request = PlanRequest(str(name), target, describe, names, reads.Anchors(None, ()), variant)
+    request = PlanRequest(str(name), target, describe, names, variant)
     return Engine(obtain(request, _Warnings(), load=True), target)
 
 

@@ -1,7 +1,7 @@
 """`run`: inference on the GPU or on the oracle, written to a file, or to a file for each sample."""
 
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,8 +16,9 @@ from tensoracle_cli.events import Listener
 from tensoracle_cli.files import require_writable
 from tensoracle_cli.ir.precision import FP32, AnyPrecision, Float
 from tensoracle_cli.model import plan_files
-from tensoracle_cli.model.cached_plans import obtain, request_for
-from tensoracle_cli.model.engines import Engine, load_plan
+from tensoracle_cli.model.cached_plans import obtain
+from tensoracle_cli.model.engines import Engine, load_plan, running
+from tensoracle_cli.model.plan_requests import request_for
 from tensoracle_cli.model.samples import Data
 from tensoracle_cli.model.source import Device, Source, choose_device, oracle_because
 from tensoracle_cli.tensors.folders import stem_of
@@ -55,7 +56,7 @@ def run(
     listener: Listener,
 ) -> Ran:
     is_plan = plan_files.looks_like_plan(source.recipe)
-    files = _destinations(path, data, (*((source.recipe,) if is_plan else source.files()), *data.files()))
+    files = _destinations(path, data)
     with ExitStack() as stack:
         if is_plan:
             opened = _open_plan(source, precision, device, stack)
@@ -64,7 +65,8 @@ def run(
         require_format(files[0], opened.io.outputs)
         for done, (inputs, file) in enumerate(zip(data.arrays(opened.io, opened.profile), files, strict=True)):
             listener.progress("running", done, len(files))
-            outputs, where = opened.run(inputs), f" for {data.names[done]}" if data.from_samples else ""
+            with running(opened.precision) if opened.device.kind == "gpu" else nullcontext():
+                outputs, where = opened.run(inputs), f" for {data.names[done]}" if data.from_samples else ""
             for name, array in outputs.items():
                 if array.dtype.kind == "f" and (count := array.size - np.count_nonzero(np.isfinite(array))):
                     listener.warn(f"output {name!r} has {count:,} non-finite values{where}")
@@ -74,10 +76,10 @@ def run(
     return Ran(opened, outputs, path, files)
 
 
-def _destinations(path: Path, data: Data, sources: tuple[Path, ...]) -> list[Path]:
+def _destinations(path: Path, data: Data) -> list[Path]:
     if not data.from_samples:
         require_format(path)
-        require_writable(path, sources=sources)
+        require_writable(path)
         return [path]
     files = {sample: path / f"{stem_of(sample)}.npz" for sample in data.files()}
     if len(set(files.values())) < len(files):
@@ -85,7 +87,7 @@ def _destinations(path: Path, data: Data, sources: tuple[Path, ...]) -> list[Pat
     if path.exists() and (not path.is_dir() or any(path.samefile(sample.parent) for sample in files)):
         raise InputError(f"with --samples, -o is a folder other than the samples' own, which {path} is not")
     for each in files.values() if path.exists() else [path]:
-        require_writable(each, sources=sources if each.exists() else ())
+        require_writable(each)
     return list(files.values())
 
 
@@ -154,5 +156,6 @@ def _open_plan(source: Source, precision: AnyPrecision | None, device: str, stac
         raise UnsupportedError("the oracle cannot run a plan", hint="Give it the recipe or the ONNX file.")
     target = plan_files.target_for(plan, source.library, allow_untested=source.allow_untested_sm)
     loaded = load_plan(plan.content, target, None)
-    runner = stack.enter_context(Runner(loaded))
+    with running(built_at):
+        runner = stack.enter_context(Runner(loaded))
     return Opened(choose_device("gpu", target, []), built_at, loaded.io, loaded.profile, runner.run)

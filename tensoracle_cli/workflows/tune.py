@@ -53,7 +53,7 @@ def tune(
     if not limits or not data or precision == FP32:
         raise InputError("tune needs a precision other than fp32, data, and a limit to meet")
     device = choose_device(asked, source.target(), [precision])
-    require_writable(path, sources=(*source.files(), *data.files(), *filter(None, [limits.path])))
+    require_writable(path)
     baseline = Baseline(source, data, listener)
     baseline.require_usable(limits)
     if not any(limits.of(str(precision), name) for name in baseline.graph.outputs):
@@ -90,6 +90,8 @@ def _confirm(
     if row.error:
         raise row.error
     if fp32 := judge.faulty_fp32():
+        if fp32.error:
+            raise fp32.error
         row.defects += fp32.defects
     return device, row
 

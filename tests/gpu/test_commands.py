@@ -273,7 +273,7 @@ def test_a_build_is_never_judged_against_another_network(cli):
     cli("build", *source, "-p", "fp16")
     for _ in range(2):
         cli("check", *source, "-p", "fp16", "--max-rel-l2", 2e-3, *GPU)
-    assert len(cli("cache", "ls", "--json").json["entries"]) == 2
+    assert len(cli("cache", "ls", "--json").json["entries"]) == 5  # Each check has built its own two.
     assert "not repeatable" in cli("check", *source, "-p", "fp16", "-p", "bf16", *GPU, code=2).err
 
 

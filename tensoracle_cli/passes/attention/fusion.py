@@ -22,14 +22,14 @@ def fuse_attention(graph: Graph, wanted: Wanted) -> Graph:
     rewriter = Rewriter(graph)
     converted: dict[Hashable, masks.Mask] = {}  # A model's layers share one mask.
     patterns = list(filter(None, (find_attention(graph, node) for node in graph.nodes if node.op is Op.SOFTMAX)))
-    chained = _chained(graph, patterns)
+    in_a_chain = chained(graph, patterns)
     for found in patterns:
         if (floats := wanted.floats_of(found.layers)) is Float.FP32:
             continue
         operands = operands_of(graph, found)
         if not operands or not SMALLEST_NORMAL[floats.dtype] <= operands.scale <= LARGEST[floats.dtype]:
             continue
-        build, may_be_layer = rewriter.at(found.last), found.last not in chained
+        build, may_be_layer = rewriter.at(found.last), found.last not in in_a_chain
         is_grouped = may_be_layer and _is_grouped(graph, found, operands)
         shape = graph.tensors[found.first.outputs[0]].shape
         key = (found.chosen, *found.added, found.guarded, shape, floats, may_be_layer, is_grouped)
@@ -49,7 +49,7 @@ def fuse_attention(graph: Graph, wanted: Wanted) -> Graph:
     return rewriter.finish()
 
 
-def _chained(graph: Graph, patterns: list[Pattern]) -> set[Node]:
+def chained(graph: Graph, patterns: list[Pattern]) -> set[Node]:
     """The last layers of the attentions that feed one another with no other product between.
 
     As attention layers they crash TensorRT-RTX's builder, or fail an internal check.
@@ -60,11 +60,11 @@ def _chained(graph: Graph, patterns: list[Pattern]) -> set[Node]:
     def is_other_product(tensor: int) -> bool:
         return graph.producer[tensor].op in PRODUCTS and graph.producer[tensor] not in ends
 
-    chained: set[Node] = set()
+    in_a_chain: set[Node] = set()
     for end, operands in ends.items():
         if earlier := ends.keys() & graph.ancestors(operands, stop=is_other_product):
-            chained |= {end, *earlier}
-    return chained
+            in_a_chain |= {end, *earlier}
+    return in_a_chain
 
 
 def _is_grouped(graph: Graph, found: Pattern, operands: Operands) -> bool:

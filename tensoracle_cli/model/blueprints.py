@@ -1,0 +1,80 @@
+"""What a plan will be, once the source has been read: its identity in the cache, and then the plan itself."""
+
+from collections import Counter
+from dataclasses import asdict
+
+from tensoracle_cli import activity
+from tensoracle_cli.cache import digest
+from tensoracle_cli.cache.manifest import Json, Manifest
+from tensoracle_cli.engine.building import BuilderOptions, build_plan, require_buildable, way_round_a_crash
+from tensoracle_cli.events import Listener
+from tensoracle_cli.model.plan_requests import PlanRequest, changed_underway
+from tensoracle_cli.model.samples import Data
+from tensoracle_cli.model.shapes import shape_input_values
+from tensoracle_cli.network import fingerprint
+from tensoracle_cli.passes.attention.buildable import with_buildable_attention
+
+
+class Blueprint:
+    def __init__(self, request: PlanRequest, asked: Json) -> None:
+        self._request, self._variant = request, request.variant()
+        variant, definition, source = self._variant, self._variant.definition, request.source
+        self._graph = with_buildable_attention(variant.graph)
+        request.target.require(variant.needs)
+        require_buildable(variant.graph, request.target)
+        self.reading, self.warnings = definition.reading, variant.warnings
+        if request.record() != asked or self.reading.files_changed():
+            raise changed_underway()
+        values = shape_input_values(definition.graph, definition.shape_inputs, request.data or Data())
+        self._options = BuilderOptions(definition.shapes.profile, values, definition.settings.optimization_level)
+        reads = self.reading.described(source.recipe, source.weights) if source else []
+        outcome = {
+            "target": request.target.record(variant.needs),
+            "network": definition.digest,
+            "by_passes": variant.placement is not None,
+            "reads": reads,
+            "doubt": self.reading.doubt,
+            "file_names": request.files if any(read["kind"] != "presence" for read in reads) else None,
+            "data_shapes": definition.shapes.from_data,
+            "data_values": values,
+            "optimization_level": definition.settings.optimization_level,
+        }
+        self.record = {"request": asked, "outcome": outcome}
+        is_whole = fingerprint.is_whole(variant.graph)
+        # A layer that cannot be read may hold anything, so only the request and a sure record of reads vouch for it.
+        self.is_reusable = is_whole or not self.reading.doubt
+        self.identity: Json = {"request": asked} if source is None else self._fingerprinted(asked)
+        if source and not is_whole:
+            self.identity["unread"] = digest.of_json([request.spelt_out(asked), sorted(self.reading.observed.items())])
+
+    def _fingerprinted(self, asked: Json) -> Json:
+        graph, definition = self._graph, self._variant.definition
+        values = definition.digest if graph is definition.graph else fingerprint.of_values(graph)
+        return {
+            "network": digest.of_json([values, fingerprint.of_names(graph), definition.rest]),
+            "precision": str(self._variant.precision),
+            "builder": digest.of_json(asdict(self._options)),
+            "library": asked["library"],
+            "tf32_override": asked["tf32_override"],
+        }
+
+    def build(self, listener: Listener) -> tuple[Manifest, memoryview]:
+        request, variant, graph = self._request, self._variant, self._graph
+        doing = f"building the {variant.precision} plan of {request.name}"
+        with activity.step(doing, in_tensorrt=True, hint=way_round_a_crash(graph)):
+            network, sms = variant.definition.network_for(graph).network, self.record["outcome"]["target"]["sms"]
+            plan = build_plan(network, self._options, request.target, sms, listener)
+        manifest = Manifest(
+            record=self.record,
+            name=request.name,
+            files=request.files,
+            precision=str(variant.precision),
+            io=graph.io,
+            profile=variant.definition.shapes.profile,
+            layers=dict(Counter(node.kind for node in graph.nodes).most_common()),
+            warnings=self.warnings,
+            plan_bytes=len(plan),
+            plan_digest=digest.of_bytes(plan),
+            identity=self.identity,
+        )
+        return manifest, plan

@@ -1,0 +1,100 @@
+"""A quantized checkpoint's weights: codes, with scales beside them."""
+
+import json
+import math
+from pathlib import Path
+
+import numpy as np
+
+from tensoracle_cli.arrays import Array
+from tensoracle_cli.declaration import Shape, format_shape
+from tensoracle_cli.errors import InputError
+from tensoracle_cli.files import read_text
+from tensoracle_cli.tensors.weights import Weights
+
+CODE_TYPES = ("int8", "uint8", "float8_e4m3fn", "float8_e5m2")
+_MAX_CONFIG_BYTES = 16 << 20
+_USUAL_BLOCK = 128
+
+
+def decoded(weights: Weights, key: str) -> Array:
+    """The tensor's values as fp32, with its scales multiplied out where it holds codes."""
+    values, stored, layer = (
+        weights[key].astype(np.float32, copy=False),
+        weights.stored[key],
+        key.removesuffix(".weight"),
+    )
+    if stored.dtype not in CODE_TYPES:
+        return values
+    # Despite its name, a scale_inv multiplies too.
+    name = next((name for name in (f"{layer}.weight_scale", f"{key}_scale_inv") if name in weights), None)
+    if name is None and stored.dtype.startswith("float"):
+        return values
+    shifted = any(weights[each].any() for each in [f"{layer}.weight_zero_point"] if each in weights)
+    further = any(f"{layer}.{kind}" in weights for kind in ("pre_quant_scale", "weight_scale_2", "weight_g_idx"))
+    if name is None or stored.dtype == "uint8" or shifted or further or weights[name].dtype.kind != "f":
+        raise InputError(
+            f"{key} holds {stored.dtype} codes, and not with a float weight_scale alone",
+            hint="Packed, shifted and smoothed weights are not read. Use the unquantized checkpoint.",
+        )
+    scale = weights[name].astype(np.float32)
+    if scale.size == 1 or is_by_rows(scale.shape, len(values)):
+        return values * scale.reshape(-1, *[1] * (values.ndim - 1))
+    block = _block(name, scale.shape, values.shape, _declared_blocks(stored.path.with_name("config.json")))
+    if block is None:
+        return values * scale.reshape(-1, 1)
+    rows, columns = (np.arange(size) // step for size, step in zip(values.shape, block, strict=True))
+    return values * scale[np.ix_(rows, columns)]
+
+
+def is_by_rows(scale: Shape, rows: int) -> bool:
+    return scale[:1] == (rows,) and math.prod(scale) == rows
+
+
+def _block(name: str, scale: Shape, weight: Shape, declared: list[Shape]) -> Shape | None:
+    """How many rows and columns share a scale. None where they are scales for each row, laid on their side."""
+
+    def fits(block: Shape) -> bool:
+        return tuple(-(-size // step) for size, step in zip(weight, block, strict=True)) == scale
+
+    found: list[Shape | None] = []
+    if len(scale) == len(weight) == 2 and declared:
+        found += [block for block in declared if fits(block)]
+    elif len(scale) == len(weight) == 2:
+        usual = (_USUAL_BLOCK,) * 2
+        if fits(usual) and (name.endswith("_inv") or not any(size % _USUAL_BLOCK for size in weight)):
+            return usual
+        found += [(rows, columns) for rows in _steps(weight[0], scale[0]) for columns in _steps(weight[1], scale[1])]
+        found += [None] * (scale == (1, weight[0]))
+    if len(set(found)) != 1:
+        problem = "could be laid out in more than one way over" if found else "does not fit"
+        raise InputError(
+            f"{name} has the shape {format_shape(scale)}, which {problem} weights of {format_shape(weight)}",
+            hint="A scale is for the tensor, for each row, or for each block. The config.json beside the weights "
+            "gives a block as quantization_config.weight_block_size.",
+        )
+    return found[0]
+
+
+def _steps(size: int, count: int) -> set[int]:
+    """The lengths of block that cut an axis into so many: equal ones, or a power of two with a shorter last one."""
+    if count <= 1:
+        return {size} if count else set()
+    even = {size // count} if size % count == 0 else set()
+    return even | {1 << power for power in range(size.bit_length()) if -(-size >> power) == count}
+
+
+def _declared_blocks(path: Path) -> list[Shape]:
+    """As transformers' fine-grained fp8 and compressed-tensors write them."""
+    if not path.is_file():
+        return []
+    text = read_text(path, _MAX_CONFIG_BYTES)
+    try:
+        config = json.loads(text).get("quantization_config") or {}
+        groups = [group.get("weights") or {} for group in (config.get("config_groups") or {}).values()]
+        blocks = [config.get("weight_block_size"), *(group.get("block_structure") for group in groups)]
+        blocks += [(1, group["group_size"]) for group in groups if (group.get("group_size") or 0) > 0]
+        found = [(int(rows), int(columns)) for rows, columns in filter(None, blocks)]
+    except (ValueError, TypeError, AttributeError, RecursionError):
+        raise InputError(f"{path} has no quantization_config that can be read") from None
+    return [block for block in found if min(block) > 0]
