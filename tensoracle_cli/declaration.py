@@ -1,10 +1,11 @@
 """What a user declares about an engine: its input shapes, builder settings and I/O."""
 
 import operator
-from collections.abc import Collection, Iterable, Mapping
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, NamedTuple
 
 from tensoracle_cli.dtypes import DTYPE, DTYPE_OF_TENSORRT, TENSORRT_DTYPE
 from tensoracle_cli.errors import InputError, listing
@@ -73,6 +74,31 @@ def parse_input_shape(text: str) -> InputShape:
     if len(shapes) not in (1, 3):
         raise InputError(f"{text!r} is not a shape", hint="Write 1x16, or MIN:OPT:MAX such as 1x16:4x16:8x16.")
     return InputShape(*(shapes * 3)[:3])
+
+
+class ValueRange(NamedTuple):
+    """The values that an input which decides a shape may hold, flat."""
+
+    min: tuple[int, ...]
+    opt: tuple[int, ...]
+    max: tuple[int, ...]
+
+    def __str__(self) -> str:
+        return ":".join("x".join(map(str, values)) for values in ([self.opt] if self.min == self.max else self))
+
+    def holds(self, values: Sequence[int]) -> bool:
+        bounds = zip(self.min, values, self.max, strict=False)
+        return len(values) == len(self.opt) and all(low <= value <= high for low, value, high in bounds)
+
+
+def parse_value_range(text: str) -> ValueRange:
+    parts = text.lower().replace(",", "x").split(":")
+    if len(parts) not in (1, 3) or not all(re.fullmatch(r"-?[0-9]{1,9}(x-?[0-9]{1,9})*", part) for part in parts):
+        raise InputError(f"{text!r} is not a range of values", hint="Write 16, 1:16:32, or for two values 1x1:4x4:8x8.")
+    found = ValueRange(*(tuple(map(int, part.split("x"))) for part in (parts * 3)[:3]))
+    if len(found.min) != len(found.max) or len(found.min) != len(found.opt) or not found.holds(found.opt):
+        raise InputError(f"the values of {text} need min <= opt <= max, and as many in each")
+    return found
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -50,6 +50,10 @@ class OracleLacksError(UnsupportedError):
     """A layer or a mode that the oracle does not model."""
 
 
+class AsymmetricError(UnsupportedError):
+    """An ONNX file that cannot be built as it is written, and can once it is widened."""
+
+
 class BuildError(TensoracleError):
     """TensorRT made no plan, or the plan could not be stored."""
 

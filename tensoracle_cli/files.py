@@ -97,14 +97,24 @@ def _replacing(path: Path) -> Iterator[BinaryIO]:
         with activity.scratch(partial):
             with partial.open("xb") as file:
                 yield file
-            with suppress(FileNotFoundError):
-                partial.chmod(stat.S_IMODE(target.stat().st_mode))
-            os.replace(partial, target)
+            _rename(partial, target)
     except OSError as error:
-        raise _unwritable(path, error) from error
+        raise unwritable(path, error) from error
     finally:
         with suppress(OSError):
             partial.unlink()
+
+
+def move_into_place(source: Path, path: Path) -> None:
+    """For an output that a library has written whole, beside where it belongs. Raises OSError."""
+    guard.claim(path)
+    _rename(source, path.resolve())
+
+
+def _rename(source: Path, target: Path) -> None:
+    with suppress(FileNotFoundError):
+        source.chmod(stat.S_IMODE(target.stat().st_mode))
+    os.replace(source, target)
 
 
 def write_whole(path: Path, data: bytes | memoryview) -> None:
@@ -118,7 +128,7 @@ def write_own(path: Path, data: bytes) -> None:
         file.write(data)
 
 
-def _unwritable(path: Path, error: OSError) -> TensoracleError:
+def unwritable(path: Path, error: OSError) -> TensoracleError:
     full = error.errno in (None, errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO)
     return (ExecutionError if full else InputError)(f"cannot write {path}: {error.strerror or error}")
 

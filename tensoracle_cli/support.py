@@ -10,6 +10,8 @@ ENTERPRISE = "tensorrt"
 SMS = (75, 80, 86, 89, 90, 100, 120, 121)
 RTX_TARGETS = (75, 80, 86, 89, 120, 121)
 
+EXTRA_HINT = "Install the [tensorrt] extra, which brings TensorRT 11."
+
 
 @dataclass(frozen=True)
 class Library:

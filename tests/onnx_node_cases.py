@@ -2,22 +2,25 @@
 
 import copy
 import dataclasses
+import tempfile
 import warnings
 from functools import cache
 from pathlib import Path
 
 import numpy as np
 import onnx
+import onnx_ir
 from onnx import numpy_helper
 
 from tensoracle_cli.arrays import carrier, widen
-from tensoracle_cli.declaration import InputShape
+from tensoracle_cli.declaration import InputShape, ValueRange
 from tensoracle_cli.engine.building import BuilderOptions, build_plan
 from tensoracle_cli.engine.runner import Runner
 from tensoracle_cli.engine.target import Target
 from tensoracle_cli.errors import TensoracleError
 from tensoracle_cli.events import Listener
-from tensoracle_cli.frontends import onnx_file
+from tensoracle_cli.frontends.onnx_in import parsing
+from tensoracle_cli.frontends.onnx_out.writer import as_onnx
 from tensoracle_cli.model.engines import load_plan
 from tensoracle_cli.network import library
 from tensoracle_cli.network.definition import Network
@@ -37,12 +40,18 @@ def as_array(value):
     return widen(numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else np.asarray(value))
 
 
+def prepared(model):
+    with tempfile.NamedTemporaryFile(suffix=".onnx") as file:
+        onnx.save(model, file.name)
+        library.load(library.choose(None, has_gpu=False))
+        return parsing.prepare(Path(file.name))
+
+
 def parsed(model):
-    """None where TensorRT's parser refuses the model."""
+    """None where the model is refused. Its edges stay narrow where they are outputs."""
     network = Network(library.load(library.choose(None, has_gpu=False)))
     try:
-        onnx_file.require_no_fatal_node(model, Path("model.onnx"))
-        onnx_file.parse(network, model.SerializeToString(), Path("model.onnx"))
+        parsing.parse(network, prepared(model))
     except TensoracleError:
         return None
     return network
@@ -68,8 +77,16 @@ def agrees(case, graph, outputs):
     return True
 
 
+def round_trip(graph):
+    """The Graph as ONNX, which has passed the full checker, and what TensorRT's parser makes of that with no repair."""
+    model = onnx_ir.to_proto(as_onnx(graph, "g", {}))
+    onnx.checker.check_model(model, full_check=True)
+    raw = parsing.Prepared(model.SerializeToString(), Path("model.onnx"), [], [], {})
+    return model, parsing.parse(Network(library.current()), raw).graph
+
+
 def outcome(case):
-    """One of "unparsed", "right", "wrong" and "refused: REASON"."""
+    """One of "unparsed", "right", "warned", "wrong" and "refused: REASON"."""
     network = parsed(case.model)
     if network is None:
         return "unparsed"
@@ -78,13 +95,13 @@ def outcome(case):
         outputs = Oracle(graph).run(inputs_of(case, graph))
     except TensoracleError as error:
         return f"refused: {error.message}"
-    return "right" if agrees(case, graph, outputs) else "wrong"
+    return "right" if agrees(case, graph, outputs) else "warned" if prepared(case.model).doubts else "wrong"
 
 
 def engine_outputs(network, graph, inputs):
     """Builds a network for this GPU and runs it once."""
     target = Target.here()
-    values = {name: inputs[name].ravel().tolist() for name in Readback(network).shape_inputs()}
+    values = {name: ValueRange(*[inputs[name].ravel().tolist()] * 3) for name in Readback(network).shape_inputs()}
     options = BuilderOptions({name: InputShape.fixed(inputs[name].shape) for name in graph.inputs}, values, 3)
     plan = build_plan(network, options, target, [target.sm], Listener())
     with Runner(load_plan(plan, target, None)) as runner:

@@ -53,6 +53,23 @@ def build(
     out.show(summaries.built_json(built, output), lambda: summaries.built_document(built, output))
 
 
+def export(
+    source: "Source",
+    output: Annotated[Path, options.output_option("FILE.onnx", "Past 2 GiB its weights go in FILE.onnx.data.")],
+    precision: options.Precision = None,
+    opset: Annotated[int | None, Option(metavar="N", help="The ONNX opset. [default: the lowest that serves]")] = None,
+    *,
+    out: Output,
+) -> None:
+    """Write a model as ONNX, with its casts and Q/DQ pairs."""
+    from tensoracle_cli.cli.reports import summaries
+    from tensoracle_cli.workflows.export import export
+
+    _warn_if_unused(source, precision, out)
+    exported = export(source, options.parsed(precision), output, opset, out)
+    out.show(summaries.exported_json(exported), lambda: summaries.exported_document(exported))
+
+
 def run(
     source: "Source",
     recipe: Annotated[Path, Argument(metavar="RECIPE", help="A Python recipe, a .onnx file or a plan.")],
@@ -107,7 +124,8 @@ def check(
     inputs: options.Inputs = None,
     samples: options.Samples = None,
     reference: Annotated[
-        Path | None, Option(metavar="FILE", help="The model's own outputs, in place of the fp32 baselines.")
+        Path | None,
+        Option(metavar="FILE", help="The model's own outputs, or `onnxruntime`, in place of the fp32 baselines."),
     ] = None,
     *,
     limits: "Limits",
@@ -296,5 +314,5 @@ def example(
 
 COMMANDS: dict[str, Callable[..., int | None]] = {
     function.__name__: function
-    for function in (build, run, compare, check, explain, calibrate, tune, bench, inspect, example)
+    for function in (build, export, run, compare, check, explain, calibrate, tune, bench, inspect, example)
 }

@@ -92,6 +92,12 @@ def _source(
         list[str] | None,
         Option(metavar="NAME=SHAPE", help="An input's shape, by name or glob: 1x16, or MIN:OPT:MAX. Repeatable."),
     ] = None,
+    values: Annotated[
+        list[str] | None,
+        Option(
+            metavar="NAME=RANGE", help="The values of an input that decides a shape: 16, or MIN:OPT:MAX. Repeatable."
+        ),
+    ] = None,
     setting: Annotated[
         list[str] | None,
         Option("--set", metavar="NAME=VALUE", help="A keyword argument for the recipe's graph. Repeatable."),
@@ -115,7 +121,7 @@ def _source(
         bool, Option("--allow-untested-sm", help="Try an SM that the support table does not list.")
     ] = False,
 ) -> "Source":
-    from tensoracle_cli.declaration import parse_input_shape
+    from tensoracle_cli.declaration import parse_input_shape, parse_value_range
     from tensoracle_cli.ir.precision import Float
     from tensoracle_cli.model.source import Source
     from tensoracle_cli.passes.policy import parse_keep
@@ -124,6 +130,7 @@ def _source(
     if sm is not None and not digits:
         raise InputError(f"--sm takes a number such as 89, not {sm!r}")
     shapes = _pairs("--shape", shape, lambda text: text.rpartition("="))
+    ranges = _pairs("--values", values, lambda text: text.rpartition("="))
     return Source(
         recipe,
         tuple(weights or ()),
@@ -135,6 +142,7 @@ def _source(
         int("".join(digits.groups())) if digits else None,
         allow_untested_sm,
         Float(accumulate),
+        {name: parse_value_range(text) for name, text in ranges.items()},
     )
 
 

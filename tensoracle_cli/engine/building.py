@@ -9,7 +9,7 @@ from typing import Any
 
 from tensoracle_cli import support
 from tensoracle_cli.cache.kernels import KernelFile
-from tensoracle_cli.declaration import InputShape
+from tensoracle_cli.declaration import InputShape, ValueRange
 from tensoracle_cli.engine import cuda
 from tensoracle_cli.engine.target import Target
 from tensoracle_cli.errors import BuildError, UnsupportedError, listing
@@ -22,6 +22,14 @@ from tensoracle_cli.network.definition import Network
 
 def require_buildable(graph: Graph, target: Target) -> None:
     """Refuse what is known to fail inside the builder."""
+    for node in graph.nodes if target.library.name == support.RTX else ():
+        if node.op in (Op.NMS, Op.NON_ZERO):
+            operator = "NonZero" if node.op is Op.NON_ZERO else "NonMaxSuppression"
+            raise UnsupportedError(
+                f"{target.library} cannot build layer {node.name!r} ({operator}), whose size depends on the data",
+                hint=f"{support.EXTRA_HINT} Or end the model before that layer. --device cpu still runs it.",
+                origin=node.origin,
+            )
     int8_convolutions = [
         node.name
         for node in graph.nodes
@@ -50,7 +58,7 @@ class BuilderOptions:
     """All that the builder is told beside the network and the target. It is part of a plan's identity."""
 
     profile: dict[str, InputShape]
-    shape_values: Mapping[str, Sequence[int]]
+    shape_values: Mapping[str, ValueRange]
     optimization_level: int
     cleared_flags: tuple[str, ...] = ("TF32",)
     profiling_verbosity: str = "DETAILED"  # So that a kernel can name its layers.
@@ -89,7 +97,7 @@ def _add_profile(builder: Any, config: Any, network: Network, options: BuilderOp
             shape = options.profile[name]
             profile.set_shape(name, shape.min, shape.opt, shape.max)
         for name, value in options.shape_values.items():
-            profile.set_shape_input(name, value, value, value)
+            profile.set_shape_input(name, *map(list, value))
         config.add_optimization_profile(profile)
 
 

@@ -10,9 +10,7 @@ from tensoracle_cli.errors import UnsupportedError, listing
 from tensoracle_cli.ir.precision import FP16, AnyPrecision, Float, Precision
 from tensoracle_cli.network import library as libraries
 from tensoracle_cli.passes.formats import PRECISIONS
-from tensoracle_cli.support import Library, sm_names
-
-_EXTRA_HINT = "Install the [tensorrt] extra, which brings TensorRT 11."
+from tensoracle_cli.support import EXTRA_HINT, Library, sm_names
 
 
 def has(sm: int, precision: AnyPrecision, library: Library) -> bool:
@@ -29,7 +27,7 @@ def require(sm: int, precision: AnyPrecision, library: Library, *, allow_unteste
             hint="Pass --allow-untested-sm to try it anyway.",
         )
     if sm in support.SMS and sm not in library.sms:
-        raise UnsupportedError(f"{library} does not run on sm{sm}, only on {sm_names(library.sms)}", hint=_EXTRA_HINT)
+        raise UnsupportedError(f"{library} does not run on sm{sm}, only on {sm_names(library.sms)}", hint=EXTRA_HINT)
     if not has(sm, precision, library):
         bare = (each for each in PRECISIONS.values() if each.format is None or each.floats is Float.FP32)
         having = tuple(other for other in library.sms if has(other, precision, library))

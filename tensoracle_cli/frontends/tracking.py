@@ -20,7 +20,7 @@ from typing import Any
 from tensoracle_cli import guard
 from tensoracle_cli.cache import digest
 from tensoracle_cli.cache.reads import Kind, Reading, state_of
-from tensoracle_cli.frontends.onnx_file import external_files
+from tensoracle_cli.errors import TensoracleError
 from tensoracle_cli.frontends.purity import doubts
 from tensoracle_cli.network.facade import PARSES_FILE
 from tensoracle_cli.network.log import installed_folders, is_users
@@ -95,10 +95,11 @@ class Tracker:
         return compile(source, path, "exec", dont_inherit=True)
 
     def _note_onnx(self, path: Path) -> None:
-        with self._looking(), suppress(Exception):  # The parser will say what is wrong with the file.
-            self.observed |= {
-                ("file", str(each)): state_of("file", str(each)) for each in (path, *external_files(path))
-            }
+        with self._looking(), suppress(TensoracleError):  # The parser will say what is wrong with the file.
+            from tensoracle_cli.frontends.onnx_in import faults, parsing
+
+            external = faults.external_files(parsing.load(path)[0], path)
+            self.observed |= {("file", str(each)): state_of("file", str(each)) for each in (path, *external)}
 
     def _is_the_recipes(self) -> bool:
         return not getattr(self._inside, "busy", False) and not _within_an_import()

@@ -34,6 +34,7 @@ class Node:
     # casts, and this marks the last, which an engine fuses as it would the matmul's own result.
     sums: str | None = None
     also_serves: tuple[int, ...] = ()  # The indices of further layers, where a pass has joined several.
+    module: str | None = None  # The PyTorch module, where an ONNX file tells. Rules match it as they do the name.
 
     @property
     def reads(self) -> list[int]:

@@ -52,6 +52,7 @@ class Rewriter:
             served.origin,
             onnx_node=served.onnx_node,
             also_serves=served.also_serves,
+            module=served.module,
         )
         return number
 

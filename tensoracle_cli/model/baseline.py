@@ -1,6 +1,6 @@
 """What the verbs that judge a precision share: the fp32 network, the batches, and what to hold results against."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
@@ -35,10 +35,19 @@ HARMLESS_OVERFLOW = 1e-3  # Relative L2 change of the outputs. A mask that reach
 
 
 class Baseline:
-    def __init__(self, source: Source, data: Data, listener: Listener) -> None:
+    def __init__(
+        self,
+        source: Source,
+        data: Data,
+        listener: Listener,
+        asked: Sequence[AnyPrecision] = (),
+        *,
+        widens: bool = False,
+    ) -> None:
+        """A narrow ONNX file is its own baseline, unless it is to be widened, or one of `asked` widens it."""
         self.data, self.listener = data, listener
-        self.model = Model(source, source.target(), data)
-        self.plain = self.model.at(None)
+        self.model = Model(source, source.target(), data, always_widens=widens)
+        self.plain = self.model.at(FP32 if widens or any(map(self.model.widens, asked)) else None)
         self.is_as_written = self.plain.definition.typed_by is TypedBy.AUTHOR
         self.is_generated = not data and bool(self.plain.graph.inputs)
         self._known_repeatable = self.plain.definition.typed_by is not TypedBy.RECIPE
@@ -49,7 +58,7 @@ class Baseline:
 
     def at(self, precision: AnyPrecision | None, model: Model | None = None) -> Variant:
         """A variant to hold against this baseline. `model` is its own, under other rules."""
-        if precision is None or precision == FP32:
+        if precision in (None, FP32, self.plain.precision):
             return self.plain
         variant = (model or self.model).at(precision)
         if not self._known_repeatable:  # The variant is from another run of the recipe.
@@ -59,7 +68,8 @@ class Baseline:
 
     def batches(self) -> Iterator[dict[str, Array]]:
         io, profile = self.plain.graph.io, self.plain.definition.shapes.profile
-        return iter([generated(io, profile)]) if self.is_generated else self.data.arrays(io, profile)
+        values = self.model.source.values
+        return iter([generated(io, profile, values)]) if self.is_generated else self.data.arrays(io, profile, values)
 
     def batch(self, index: int) -> dict[str, Array]:
         return next(islice(self.batches(), index, None))

@@ -6,11 +6,12 @@ from dataclasses import asdict
 from tensoracle_cli import activity
 from tensoracle_cli.cache import digest
 from tensoracle_cli.cache.manifest import Json, Manifest
+from tensoracle_cli.declaration import ValueRange
 from tensoracle_cli.engine.building import BuilderOptions, build_plan, require_buildable, way_round_a_crash
 from tensoracle_cli.events import Listener
 from tensoracle_cli.model.plan_requests import PlanRequest, changed_underway
 from tensoracle_cli.model.samples import Data
-from tensoracle_cli.model.shapes import shape_input_values
+from tensoracle_cli.model.shapes import values_from_data
 from tensoracle_cli.network import fingerprint
 from tensoracle_cli.passes.attention.buildable import with_buildable_attention
 
@@ -25,8 +26,11 @@ class Blueprint:
         self.reading, self.warnings = definition.reading, variant.warnings
         if request.record() != asked or self.reading.files_changed():
             raise changed_underway()
-        values = shape_input_values(definition.graph, definition.shape_inputs, request.data or Data())
-        self._options = BuilderOptions(definition.shapes.profile, values, definition.settings.optimization_level)
+        ranges = dict(source.values if source else {})
+        unranged = [name for name in definition.shape_inputs if name not in ranges]
+        values = values_from_data(definition.graph, unranged, request.data or Data())
+        ranges |= {name: ValueRange(*[tuple(each)] * 3) for name, each in values.items()}
+        self._options = BuilderOptions(definition.shapes.profile, ranges, definition.settings.optimization_level)
         reads = self.reading.described(source.recipe, source.weights) if source else []
         outcome = {
             "target": request.target.record(variant.needs),

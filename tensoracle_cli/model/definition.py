@@ -1,6 +1,6 @@
 """One run of a recipe, or one parse of an ONNX file: the Graph, and the network that it was read from."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cached_property
@@ -34,11 +34,14 @@ class Definition:
     network: Readback | None  # None once it has been changed for a build.
     read_again: Callable[[], Readback]
     reading: Reading = field(default_factory=Reading)
+    doubts: Sequence[str] = ()  # Where the network is known not to be what its ONNX file says.
+    output_axes: Mapping[tuple[str, int], str] = field(default_factory=dict)  # Their names in that file.
 
     def __post_init__(self) -> None:
         assert self.network
         self.rest = fingerprint.of_the_rest(self.network)
         self.shape_inputs = self.network.shape_inputs()
+        self.tensor_names = {tensor: self.network.handles[tensor].name for tensor in self.graph.tensors}
 
     @cached_property
     def digest(self) -> str:

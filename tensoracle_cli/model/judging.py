@@ -146,6 +146,9 @@ class Judge:
         if self._on_gpu or target.asked_sm:
             target.require(variant.needs)
         row.precision, row.notes, row.shares = variant.precision, list(variant.warnings), model.shares(variant)
+        if variant.definition.doubts and not self._references:  # The baseline is as wrong as the engine.
+            row.notes = [note for note in row.notes if note not in variant.definition.doubts]
+            row.defects += variant.definition.doubts
         row.by_passes, roundings = variant.placement is not None, None
         try:
             roundings = self._predict(row, variant)

@@ -6,7 +6,14 @@ from functools import cached_property
 
 from tensoracle_cli.dtypes import DTYPE
 from tensoracle_cli.engine.target import Target
-from tensoracle_cli.errors import InputError, PrecisionUnavailableError, TensoracleError, UnsupportedError, listing
+from tensoracle_cli.errors import (
+    AsymmetricError,
+    InputError,
+    PrecisionUnavailableError,
+    TensoracleError,
+    UnsupportedError,
+    listing,
+)
 from tensoracle_cli.ir.graph import Graph
 from tensoracle_cli.ir.operators import Op
 from tensoracle_cli.ir.precision import FP32, AnyPrecision, Float, Precision
@@ -15,6 +22,7 @@ from tensoracle_cli.model.definition import Definition, TypedBy
 from tensoracle_cli.model.plan_requests import digests
 from tensoracle_cli.model.reader import Reader
 from tensoracle_cli.model.samples import Data, generated
+from tensoracle_cli.model.shapes import require_shape_inputs
 from tensoracle_cli.model.source import Source
 from tensoracle_cli.passes import arithmetic, audit
 from tensoracle_cli.passes.formats import parse_precision, precision_names
@@ -50,7 +58,9 @@ class Variant:
 
 
 class Model:
-    def __init__(self, source: Source, target: Target, data: Data) -> None:
+    def __init__(self, source: Source, target: Target, data: Data, *, always_widens: bool = False) -> None:
+        """With `always_widens`, a narrow ONNX file is widened even for the precision that it has."""
+        self._always_widens = always_widens
         self.source, self.target, self.data = source, target, data
         # What the files held before they were read: a plan must never be stored under the digests of later ones.
         self.files = source.files()
@@ -74,9 +84,29 @@ class Model:
 
     def at(self, precision: AnyPrecision | None, *, need_shapes: bool = True) -> Variant:
         """With no precision it is the network as it comes."""
-        definition = self._reader.definition(precision or FP32)
+        definition = self._reader.definition(precision or FP32, widened=self.widens(precision))
+        variant = self._variant(definition, precision, need_shapes)
+        return replace(variant, warnings=[*definition.doubts, *variant.warnings]) if definition.doubts else variant
+
+    def widens(self, precision: AnyPrecision | None) -> bool:
+        """Whether this is an ONNX file with narrow types of its own, which this precision is to replace."""
+        if precision is None or not self.source.is_onnx:
+            return False
+        try:
+            written = self._reader.definition(FP32)
+        except AsymmetricError:
+            return True
+        if written.typed_by is not TypedBy.AUTHOR:
+            return False
+        source, held_types = self.source, written.graph.narrow_types
+        is_steered = self._always_widens or source.weights or self.rules or source.sums is not Float.FP32
+        parts = str(precision).split("-")
+        return bool(is_steered) or held_types[-1:] != parts[:1] or not set(parts) <= set(held_types)
+
+    def _variant(self, definition: Definition, precision: AnyPrecision | None, need_shapes: bool) -> Variant:
         if need_shapes:
             definition.shapes.require_all(definition.graph)
+        require_shape_inputs(self.source.values, definition.graph, definition.shape_inputs)
         if definition.typed_by is not TypedBy.PASSES:
             if self.source.keep or self.source.policy:
                 raise InputError(f"{definition.name} places its own types, so --keep and --policy do not apply")
@@ -96,7 +126,7 @@ class Model:
 
     def require_rules_match(self, definition: Definition) -> None:
         """A rule that names no layer is the fault of no one precision."""
-        held([node.name for node in definition.graph.nodes if not definition.graph.is_constant(node)], self.rules)
+        held([node for node in definition.graph.nodes if not definition.graph.is_constant(node)], self.rules)
 
     def shares(self, variant: Variant) -> arithmetic.Shares:
         if variant.placement is None:
@@ -113,7 +143,11 @@ class Model:
         graph, profile = definition.graph, definition.shapes.profile
         if any(graph.scopes[node] for node in products_of(graph)) and not definition.shapes.unknown:
             try:
-                batches = self.data.arrays(graph.io, profile) if self.data else [generated(graph.io, profile)]
+                batches = (
+                    self.data.arrays(graph.io, profile)
+                    if self.data
+                    else [generated(graph.io, profile, self.source.values)]
+                )
                 return arithmetic.counted_by_running(graph, batches)
             except TensoracleError:
                 pass  # A body that the oracle cannot run counts once.

@@ -34,6 +34,7 @@ class PlanRequest:
     variant: Callable[[], "Variant"]
     source: Source | None = None  # None for the Python API, where the caller vouches that the request is all there is.
     data: "Data | None" = None
+    precision: AnyPrecision | None = None  # The record has fp32 for None, which differs for a narrow ONNX file.
     is_read: bool = False  # The recipe has run already.
 
     def record(self) -> Json:
@@ -45,6 +46,7 @@ class PlanRequest:
         paths = [*self.source.weights, *self.source.files()] if self.source else []
         return {
             "request": record,
+            "as_written": self.precision is None,
             "paths": [os.getcwd(), *(str(path.absolute()) for path in paths)],
             "versions": [sys.version, *map(installed_version, _SHAPING_PACKAGES)],
         }
@@ -97,6 +99,7 @@ def request_for(
             "accumulate": str(source.sums if is_narrow else Float.FP32),
             "set": dict(sorted(source.settings.items())),
             "shapes": {name: str(shape) for name, shape in sorted(source.shapes.items())},
+            "values": {name: str(values) for name, values in sorted(source.values.items())},
         }
 
     def variant() -> "Variant":
@@ -106,7 +109,7 @@ def request_for(
         return Model(source, target, data or Data()).at(precision)
 
     files = {"source": source.recipe.name, "weights": [path.name for path in weights], "policy": policy and policy.name}
-    return PlanRequest(source.recipe.name, target, describe, files, variant, source, data)
+    return PlanRequest(source.recipe.name, target, describe, files, variant, source, data, precision)
 
 
 def request_for_variant(model: "Model", variant: "Variant") -> PlanRequest:

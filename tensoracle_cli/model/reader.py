@@ -2,14 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from tensoracle_cli import activity, guard
 from tensoracle_cli.cache.reads import Reading, state_of
 from tensoracle_cli.declaration import EngineBuild, EngineIO, require_io
 from tensoracle_cli.engine.target import Target
-from tensoracle_cli.frontends import onnx_file, recipe
+from tensoracle_cli.frontends import recipe
 from tensoracle_cli.frontends.tracking import Tracker
 from tensoracle_cli.ir.precision import FP32, AnyPrecision
 from tensoracle_cli.model.definition import Definition, TypedBy
@@ -24,12 +23,18 @@ from tensoracle_cli.passes.fitted import holds_codes
 from tensoracle_cli.passes.formats import PASS_DEFAULT
 from tensoracle_cli.tensors.weights import Weights
 
+if TYPE_CHECKING:
+    from tensoracle_cli.frontends.onnx_in.parsing import Prepared
+
+_PARSER_CRASH = "Export it at another opset, or with its functions inlined. The other TensorRT library may parse it."
+
 
 class _Result(NamedTuple):
     readback: Readback
     reading: Reading
     declaration: EngineBuild = EngineBuild()
     io: EngineIO | None = None
+    onnx: "Prepared | None" = None
 
 
 class Reader:
@@ -41,7 +46,8 @@ class Reader:
         self._loaded = library.load(target.library)
         self._has_loaded = source.is_onnx
         self._own_precisions: tuple[AnyPrecision, ...] | None = None
-        self._kept: Definition | None = None
+        self._kept: dict[bool, Definition] = {}
+        self._prepared: dict[bool, tuple[Prepared, Reading]] = {}
 
     def offered(self) -> tuple[AnyPrecision, ...]:
         """What to try where the user names no precision."""
@@ -50,11 +56,14 @@ class Reader:
                 pass
         return PASS_DEFAULT if self._own_precisions is None else self._own_precisions
 
-    def definition(self, precision: AnyPrecision) -> Definition:
-        """The one definition that serves every precision, unless the recipe takes the precision."""
-        if self._kept and (self._own_precisions is None or precision == FP32):
-            return self._kept
-        readback, reading, declaration, io = self._read(precision)
+    def definition(self, precision: AnyPrecision, *, widened: bool = False) -> Definition:
+        """The one definition that serves every precision, unless the recipe takes the precision.
+
+        `widened` gives an ONNX file less its narrow types.
+        """
+        if widened in self._kept and (self._own_precisions is None or precision == FP32):
+            return self._kept[widened]
+        readback, reading, declaration, io, onnx = self._read(precision, widened)
         graph = readback.graph
         shapes = resolve_shapes(graph, self._source.shapes, declaration.inputs, self._data)
         audit.require_fp32_edges(graph)
@@ -68,26 +77,34 @@ class Reader:
             shapes=shapes,
             settings=declaration.settings,
             network=readback,
-            read_again=lambda: self._read(precision).readback,
+            read_again=lambda: self._read(precision, widened).readback,
             reading=reading,
+            doubts=onnx.doubts if onnx else (),
+            output_axes=onnx.output_axes if onnx else {},
         )
         if self._own_precisions is None or precision == FP32:
-            self._kept = made
+            self._kept[widened] = made
         return made
 
-    def _read(self, precision: AnyPrecision) -> _Result:
+    def _read(self, precision: AnyPrecision, widened: bool) -> _Result:
         name = self._source.recipe.name
         if self._source.is_onnx:
-            with activity.step(f"parsing {name}", in_tensorrt=True, hint=onnx_file.WAY_ROUND_A_CRASH):
-                return self._parse()
+            with activity.step(f"parsing {name}", in_tensorrt=True, hint=_PARSER_CRASH):
+                return self._parse(widened)
         with activity.step(f"running {name}", hint="--debug shows the line."):
             return self._run(precision)
 
-    def _parse(self) -> _Result:
-        network, (content, reading) = Network(self._loaded), self._onnx
+    def _parse(self, widened: bool) -> _Result:
+        from tensoracle_cli.frontends.onnx_in import parsing
+
+        if widened not in self._prepared:
+            model = parsing.prepare(self._source.recipe, widened=widened)
+            external = Reading({("file", str(path)): state_of("file", str(path)) for path in model.external})
+            self._prepared[widened] = model, external
+        model, external = self._prepared[widened]
         guard.require_claims_unread()
-        onnx_file.parse(network, content, self._source.recipe)
-        return _Result(onnx_file.with_fp32_edges(Readback(network)), reading)
+        readback = parsing.with_fp32_edges(parsing.parse(Network(self._loaded), model))
+        return _Result(readback, external, onnx=model)
 
     def _run(self, precision: AnyPrecision) -> _Result:
         network = Network(self._loaded)
@@ -105,8 +122,3 @@ class Reader:
         with recipe.running(self._source.recipe, tracker, weights, network, precision) as loaded:
             self._has_loaded, self._own_precisions = True, loaded.precisions
             yield loaded, tracker
-
-    @cached_property
-    def _onnx(self) -> tuple[bytes, Reading]:
-        content, external = onnx_file.read_model(self._source.recipe)
-        return content, Reading({("file", str(path)): state_of("file", str(path)) for path in external})

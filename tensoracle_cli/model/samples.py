@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from tensoracle_cli.arrays import Array
-from tensoracle_cli.declaration import EngineIO, InputShape, format_shape
+from tensoracle_cli.declaration import EngineIO, InputShape, ValueRange, format_shape
 from tensoracle_cli.dtypes import is_float
 from tensoracle_cli.errors import InputError, listing
 from tensoracle_cli.events import Listener
@@ -18,6 +18,7 @@ from tensoracle_cli.tensors.folders import list_samples
 from tensoracle_cli.tensors.headers import TensorFile, open_tensors
 from tensoracle_cli.tensors.stored import StoredTensor
 
+Ranges = Mapping[str, ValueRange]
 Batch = list[tuple[str | None, TensorFile]]  # Each file, and the input that the user named for it.
 
 
@@ -53,17 +54,26 @@ class Data:
     def first_values(self, name: str, inputs: Collection[str]) -> list[int]:
         return self.load(0, name, inputs).reshape(-1).tolist()
 
-    def arrays(self, io: EngineIO, profile: Mapping[str, InputShape]) -> Iterator[dict[str, Array]]:
+    def arrays(
+        self, io: EngineIO, profile: Mapping[str, InputShape], values: Ranges | None = None
+    ) -> Iterator[dict[str, Array]]:
         """One batch at a time, checked and in the network's types."""
         for batch in self.batches or [[]]:
             try:
                 given = {name: tensor.load() for name, tensor in _bound(batch, io.inputs).items()}
                 arrays = conform(given, io.inputs, profile)
+                _require_within(arrays, values or {})
             except InputError as error:
                 if self.from_samples:
                     error.message = f"{batch[0][1].path}: {error.message}"
                 raise
             yield arrays
+
+
+def _require_within(arrays: Mapping[str, Array], values: Ranges) -> None:
+    for name, allowed in values.items():
+        if not allowed.holds(given := arrays[name].reshape(-1).tolist()):
+            raise InputError(f"input {name!r} holds {listing(given)}, but --values gives it {allowed}")
 
 
 def open_data(inputs: Sequence[str], samples: Path | None = None, listener: Listener | None = None) -> Data:
@@ -86,13 +96,14 @@ def _announced(data: Data, listener: Listener | None) -> Data:
     return data
 
 
-def generated(io: EngineIO, profile: Mapping[str, InputShape]) -> dict[str, Array]:
+def generated(io: EngineIO, profile: Mapping[str, InputShape], values: Ranges | None = None) -> dict[str, Array]:
     """Seeded stand-in data. Integers are ones, which suit ids and masks alike."""
     random = np.random.default_rng(0)
     given = {
         name: random.uniform(-1, 1, profile[name].opt) if is_float(spec.dtype) else np.ones(profile[name].opt, np.int8)
         for name, spec in io.inputs.items()
     }
+    given |= {name: np.reshape(each.opt, profile[name].opt) for name, each in (values or {}).items()}
     return conform(given, io.inputs, profile)
 
 

@@ -1,9 +1,10 @@
 """Each input's profile: from --shape, else from the declaration, else from the data."""
 
+import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
-from tensoracle_cli.declaration import InputShape, format_shape, matching
+from tensoracle_cli.declaration import InputShape, ValueRange, format_shape, matching
 from tensoracle_cli.errors import InputError, listing
 from tensoracle_cli.ir.graph import Graph
 from tensoracle_cli.model.samples import Data
@@ -72,10 +73,23 @@ def _not_an_input(giver: str, name: str, inputs: Collection[str]) -> InputError:
     return InputError(f"{giver} names {name!r}, which is not an input", hint=f"The inputs are: {listing(inputs)}.")
 
 
-def shape_input_values(graph: Graph, names: Collection[str], data: Data) -> dict[str, list[int]]:
-    """An input that decides a shape is built for the one value that the data gives it."""
-    if names and not data:
+def require_shape_inputs(flags: Mapping[str, ValueRange], graph: Graph, deciding: Collection[str]) -> None:
+    for name, values in flags.items():
+        if name not in deciding:
+            raise InputError(
+                f"--values names {name!r}, which is not an input that decides a shape",
+                hint=f"Those that do: {listing(deciding)}.",
+            )
+        if (count := math.prod(graph.io.inputs[name].shape)) != len(values.opt):
+            raise InputError(f"--values gives {name!r} {len(values.opt)} values at a time, but it holds {count}")
+
+
+def values_from_data(graph: Graph, names: Collection[str], data: Data) -> dict[str, list[int]]:
+    """Without --values, an input that decides a shape is built for the one value that the data gives it."""
+    for name in names if not data else ():
+        example = ":".join("x".join([each] * math.prod(graph.io.inputs[name].shape)) for each in ("1", "16", "32"))
         raise InputError(
-            f"the values of input {next(iter(names))!r} decide a shape", hint="Use `run`, which builds for its data."
+            f"the values of input {name!r} decide a shape, and nothing says what they may be",
+            hint=f"Pass --values {name}=MIN:OPT:MAX, such as {name}={example}.",
         )
     return {name: data.first_values(name, graph.inputs) for name in names}

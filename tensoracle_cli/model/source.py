@@ -4,13 +4,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tensoracle_cli.declaration import InputShape
+from tensoracle_cli.declaration import InputShape, ValueRange
 from tensoracle_cli.engine.target import Target
 from tensoracle_cli.errors import InputError, UnsupportedError
 from tensoracle_cli.files import require_file
 from tensoracle_cli.ir.precision import AnyPrecision, Float
 from tensoracle_cli.passes.policy import Rule
 from tensoracle_cli.tensors.locate import weight_files
+from tensoracle_cli.tensors.sniff import first_bytes, is_plan
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Source:
     sm: int | None = None
     allow_untested_sm: bool = False
     sums: Float = Float.FP32  # What fp16 matmuls sum in.
+    values: Mapping[str, ValueRange] = field(default_factory=dict)
 
     @property
     def is_onnx(self) -> bool:
@@ -41,6 +43,12 @@ class Source:
         named = (self.recipe, *([self.policy] if self.policy else []))
         for path in named:
             require_file(path)
+        if is_plan(first_bytes(self.recipe)):
+            raise InputError(
+                f"{self.recipe} is a TensorRT plan, and this command takes a recipe or an ONNX file",
+                hint="Give it the model that the plan was built from. `tensoracle run` runs a plan, "
+                "and `tensoracle compare` judges its outputs.",
+            )
         if self.is_onnx and self.settings:
             raise InputError("an ONNX file has no settings for --set")
         return (*named, *self.weight_files())

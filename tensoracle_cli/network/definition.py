@@ -1,6 +1,6 @@
 """A network under construction, with what TensorRT does not keep: the memory of its weights and the user's lines."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -32,6 +32,7 @@ class Network:
         self.raw = loaded.builder.create_network(1 << int(self.trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
         self.origins: dict[int, Origin | None] = {}
         self.alive: list[object] = []
+        self.modules: Mapping[str, str] = {}  # ONNX node -> the PyTorch module that it came from.
 
     def for_recipe(self) -> Any:
         return _NetworkProxy(self, self.raw)

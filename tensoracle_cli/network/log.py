@@ -14,6 +14,8 @@ from tensoracle_cli.errors import Origin
 
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 _NOISE = re.compile(r"^\[[^\]]*\]\s*|[\w:]+: Error Code \d+: |Error Code \d+: |\s+In \S+ at \S+:\d+")
+# With no driver every error is followed by one about the driver, which is not its cause.
+_NO_DRIVER = re.compile(r"\s*(\[checkMacros.cpp::catchCudaError|Error Code 1: Cuda Runtime).*cudaError 35.*", re.DOTALL)
 
 
 class Logged(NamedTuple):
@@ -46,6 +48,10 @@ def users_line() -> Origin | None:
     return Origin(frame.f_code.co_filename, frame.f_lineno) if frame else None
 
 
+def plain(message: str) -> str:
+    return _NOISE.sub("", _NO_DRIVER.sub("", message)).strip()
+
+
 def make_log(trt: Any) -> Any:
     class Log(trt.ILogger):  # type: ignore[misc]
         def __init__(self) -> None:
@@ -53,9 +59,8 @@ def make_log(trt: Any) -> Any:
             self.errors: list[Logged] = []
 
         def log(self, severity: Any, message: str) -> None:
-            # With no driver every error is followed by one about the driver, which is not its cause.
             if int(severity) <= int(trt.ILogger.ERROR) and "cudaError 35" not in message and len(self.errors) < 100:
-                self.errors.append(Logged(_NOISE.sub("", message).strip(), users_line()))
+                self.errors.append(Logged(plain(message), users_line()))
 
         def reason(self) -> str:
             """The first few errors since the last call."""

@@ -98,6 +98,7 @@ class Readback:
                 origin,
                 scope and self._number(scope),
                 source[1] if source else None,
+                module=self.network.modules.get(source[1]) if source else None,
             )
             nodes.append(self._attention(node, layer.attention) if kind == "ATTENTION_OUTPUT" else node)
         return nodes

@@ -4,12 +4,15 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tensoracle_cli.errors import InputError, listing, suggest
 from tensoracle_cli.files import read_toml
 from tensoracle_cli.ir.precision import FP32, Precision
 from tensoracle_cli.passes.formats import PRECISIONS, precision_names
+
+if TYPE_CHECKING:
+    from tensoracle_cli.ir.graph import Node
 
 FORMAT = 1
 _KEYS = ("format", "precision", "made_for", "layers")
@@ -80,19 +83,19 @@ def owner(name: str) -> str:
     return head if colon and head and not head.endswith(":") else name
 
 
-def held(names: Sequence[str], rules: Iterable[Rule]) -> dict[str, Precision]:
-    """The precision of each layer that a rule names. A rule for a layer covers the layers that belong to it."""
+def held(layers: Sequence["Node"], rules: Iterable[Rule]) -> dict[str, Precision]:
+    """The precision of each layer that a rule names. One for a layer or a module covers those that belong to it."""
     exact: dict[str, list[str]] = {}
-    for name in names:
-        for form in {name, owner(name)}:
-            exact.setdefault(form, []).append(name)
+    for layer in layers:
+        path = layer.module.split(".") if layer.module else []
+        for form in {layer.name, owner(layer.name), *(".".join(path[:count]) for count in range(1, len(path) + 1))}:
+            exact.setdefault(form, []).append(layer.name)
     found: dict[str, Precision] = {}
     for pattern, precision in rules:
         # As text first: automatic names have * and [ in them.
         matches = exact.get(pattern) or [name for form in exact if fnmatchcase(form, pattern) for name in exact[form]]
         if not matches:
-            raise InputError(
-                f"{pattern!r} matches no layer", hint=suggest(pattern, dict.fromkeys(map(owner, names)), "layers")
-            )
+            names = dict.fromkeys(layer.module or owner(layer.name) for layer in layers)
+            raise InputError(f"{pattern!r} matches no layer", hint=suggest(pattern, names, "layers"))
         found |= dict.fromkeys(matches, precision)
     return found

@@ -12,7 +12,7 @@ class Wanted:
 
     def __init__(self, plain: Graph, precision: Precision, rules: Sequence[Rule]) -> None:
         layers = [node for node in plain.nodes if not plain.is_constant(node)]
-        holds = held([node.name for node in layers], rules)
+        holds = held(layers, rules)
         self.precision, self.has_holds = precision, bool(holds)
         self._by_index = {node.index: holds.get(node.name, precision) for node in layers}
         self._in_scope = {node.index for node in layers if plain.scopes[node]}

@@ -39,7 +39,7 @@ def tensor_format(head: bytes) -> str | None:
 
 
 def is_plan(head: bytes) -> bool:
-    return head[1:4] == b"trt"
+    return head[1:4] == b"trt" and b"\0" in head  # A recipe may start with `#trt`.
 
 
 def wrong_kind(path: Path, head: bytes, wanted: str, hint: str = _FORMATS) -> InputError:

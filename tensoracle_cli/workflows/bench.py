@@ -144,6 +144,8 @@ def _precisions(model: Model, asked: Sequence[AnyPrecision]) -> list[AnyPrecisio
     """fp32 and fp16 are what the others are compared with."""
     if asked:
         return [FP32, *([FP16] if set(asked) != {FP32} else []), *asked]
+    if model.widens(FP32):  # A narrow file is timed as it is written.
+        return [model.at(None).precision]
     offered = model.offered()
     return [FP32, *offered, *(FAST_FORMS if offered is PASS_DEFAULT else ())]
 
@@ -163,7 +165,8 @@ class _Timer:
         assert entry.content is not None
         if self._first is None:
             io, self.ranges, data = entry.manifest.io, entry.manifest.profile, self._model.data
-            self.inputs = next(data.arrays(io, self.ranges)) if data else generated(io, self.ranges)
+            values = self._model.source.values
+            self.inputs = next(data.arrays(io, self.ranges, values)) if data else generated(io, self.ranges, values)
         plan = load_plan(entry.content, self._model.target, entry.folder)
         with running(variant.precision), Runner(plan) as runner:
             outputs = {name: array.copy() for name, array in runner.run(self.inputs).items()}

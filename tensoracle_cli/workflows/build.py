@@ -4,6 +4,7 @@ from pathlib import Path
 
 from tensoracle_cli import guard, support
 from tensoracle_cli.cache.manifest import beside
+from tensoracle_cli.errors import InputError
 from tensoracle_cli.events import Listener
 from tensoracle_cli.files import require_writable, whole_file
 from tensoracle_cli.ir.precision import FP32, AnyPrecision
@@ -21,6 +22,11 @@ def build(
     force: bool = False,
     export: Path | None = None,
 ) -> Built:
+    if export and export.suffix.lower() == ".onnx":
+        raise InputError(
+            f"`build -o` writes a TensorRT plan, and {export} names an ONNX file",
+            hint="`tensoracle export` writes ONNX. For a plan, end the name in .plan.",
+        )
     request = request_for(source, source.target(), precision)
     for path in (export, beside(export)) if export else ():
         require_writable(path)

@@ -45,7 +45,7 @@ def calibrate(
     formats = list(dict.fromkeys(_format_of(each, method) for each in precisions)) or CALIBRATED_BY_DEFAULT
     _require_usable(data, percentile)
     _require_replaceable(path)
-    baseline = Baseline(source, data, listener)
+    baseline = Baseline(source, data, listener, widens=True)
     baseline.require_mask(mask)
     graph, definition = baseline.graph, baseline.plain.definition
     products = [product for product in products_of(graph).values() if not product.obstacle]

@@ -11,13 +11,13 @@ from tensoracle_cli.comparison.verdict import overall, pair_names
 from tensoracle_cli.errors import InputError, TensoracleError, listing
 from tensoracle_cli.events import Listener
 from tensoracle_cli.ir.precision import FP16, FP32, AnyPrecision, Precision
-from tensoracle_cli.model.baseline import Baseline
+from tensoracle_cli.model import second_opinion
+from tensoracle_cli.model.baseline import Baseline, References
 from tensoracle_cli.model.judging import Judge, Row
 from tensoracle_cli.model.records import Record, record_of
 from tensoracle_cli.model.samples import GENERATED, Data
 from tensoracle_cli.model.source import Device, Source, choose_device
 from tensoracle_cli.passes.formats import parse_precision
-from tensoracle_cli.tensors.stored import StoredTensor
 
 
 @dataclass(frozen=True)
@@ -59,16 +59,22 @@ def check(
     required = list(asked or limited)
     if chosen.kind == "gpu" or target.asked_sm:
         target.require(required)
-    baseline = Baseline(source, data, listener)
+    baseline = Baseline(source, data, listener, required)
     outputs = list(baseline.plain.graph.outputs)
     baseline.require_usable(limits)
-    references = baseline.references(reference) if reference else None
+    opinion = second_opinion.SecondOpinion(baseline) if second_opinion.is_asked_for(reference) else None
+    stored = baseline.references(reference) if reference and not opinion else None
+    references: References | None = opinion.outputs if opinion else stored
     notes = _notes(baseline, references, limits)
-    loaded = ({name: tensor.load() for name, tensor in each.items()} for each in references or ())
-    record = record_of("check", baseline.model, chain(baseline.batches(), loaded), limits.masks)
+    loaded = ({name: tensor.load() for name, tensor in each.items()} for each in stored or ())
+    record = record_of(
+        "check", baseline.model, chain(baseline.batches(), loaded), [*limits.masks, *[str(reference)] * bool(opinion)]
+    )
     if earlier:
         earlier.require_same("other data, references or masks", "digests", "data", now=record.digests["data"])
     precisions = list(dict.fromkeys(_precisions(baseline, asked, limited, limits)))
+    if opinion and not baseline.is_as_written:
+        precisions = list(dict.fromkeys([FP32, *precisions]))
     if precisions != [FP32]:
         baseline.model.require_rules_match(baseline.plain.definition)
     judge, rows = Judge(baseline, chosen, references, limits, rounding, survive=True), []
@@ -78,6 +84,8 @@ def check(
     listener.progress("checking", len(precisions), len(precisions))
     if FP32 not in precisions and (fp32 := judge.faulty_fp32()):
         rows.insert(0, fp32)
+    if opinion and not baseline.is_as_written:
+        _hold_to(opinion, rows[0])
     if earlier:
         for row in rows:
             _hold_against(earlier, row)
@@ -85,6 +93,13 @@ def check(
     if checked.error and not any(row.judged for row in rows):
         raise checked.error
     return checked
+
+
+def _hold_to(opinion: second_opinion.SecondOpinion, fp32: Row) -> None:
+    if not fp32.error and (difference := opinion.difference()):
+        said, is_wrong = difference
+        if is_wrong or fp32.passed is False:
+            fp32.defects.append(said)
 
 
 def _hold_against(earlier: Earlier, row: Row) -> None:
@@ -101,7 +116,7 @@ def _hold_against(earlier: Earlier, row: Row) -> None:
         row.error, row.skipped = InputError(f"{earlier.path} has {name}, which is now skipped: {row.skipped}"), None
 
 
-def _notes(baseline: Baseline, references: list[dict[str, StoredTensor]] | None, limits: Limits) -> list[str]:
+def _notes(baseline: Baseline, references: References | None, limits: Limits) -> list[str]:
     notes = [GENERATED] if baseline.is_generated else []
     if baseline.is_as_written and not references:
         notes.append(
@@ -112,7 +127,7 @@ def _notes(baseline: Baseline, references: list[dict[str, StoredTensor]] | None,
     return notes
 
 
-def _unreferenced(baseline: Baseline, references: list[dict[str, StoredTensor]], limits: Limits) -> list[str]:
+def _unreferenced(baseline: Baseline, references: References, limits: Limits) -> list[str]:
     """The outputs that the reference lacks. One that has a limit of its own must not go unjudged."""
     outputs = baseline.plain.graph.outputs
     paired = {name for batch in references for name in pair_names(outputs, batch).values()}

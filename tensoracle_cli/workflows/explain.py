@@ -64,7 +64,7 @@ def explain(
 ) -> Explained:
     if source.sm:
         source.target().require([precision or FP32])
-    baseline = Baseline(source, data, listener)
+    baseline = Baseline(source, data, listener, [precision] if precision else [])
     variant = baseline.at(precision)
     if variant.precision == FP32:
         raise InputError("fp32 is the baseline, so it has no error to explain", hint="Name another with --precision.")

@@ -48,6 +48,7 @@ class Layer:
     shape: tuple[int, ...]
     note: str | None
     origin: Origin | None
+    module: str | None
 
 
 @dataclass(frozen=True)
@@ -144,4 +145,4 @@ def _layer(variant: Variant, node: Node) -> Layer:
     precision = short_name(codes[0] if codes else output.dtype)
     if became and output.dtype == "float32":
         precision = str(became)
-    return Layer(node.name, node.kind, precision, output.shape, str(note) if note else None, node.origin)
+    return Layer(node.name, node.kind, precision, output.shape, str(note) if note else None, node.origin, node.module)

@@ -63,7 +63,9 @@ def run(
         else:
             opened = _open_model(source, precision, data, device, rounding, listener, stack)
         require_format(files[0], opened.io.outputs)
-        for done, (inputs, file) in enumerate(zip(data.arrays(opened.io, opened.profile), files, strict=True)):
+        for done, (inputs, file) in enumerate(
+            zip(data.arrays(opened.io, opened.profile, source.values), files, strict=True)
+        ):
             listener.progress("running", done, len(files))
             with running(opened.precision) if opened.device.kind == "gpu" else nullcontext():
                 outputs, where = opened.run(inputs), f" for {data.names[done]}" if data.from_samples else ""
@@ -146,8 +148,8 @@ def _open_oracle(
 def _open_plan(source: Source, precision: AnyPrecision | None, device: str, stack: ExitStack) -> Opened:
     if source.weights or source.shapes or source.settings or source.keep or source.policy or source.sm:
         raise InputError("a plan is already built, so it takes no WEIGHTS, --shape, --set, --keep, --policy or --sm")
-    if source.sums is not Float.FP32:
-        raise InputError("a plan is already built, so it takes no --accumulate")
+    if source.sums is not Float.FP32 or source.values:
+        raise InputError("a plan is already built, so it takes no --accumulate or --values")
     plan = plan_files.read_plan(source.recipe)
     built_at = plan.manifest.precision if plan.manifest else None
     if precision is not None and str(precision) != built_at:

@@ -54,7 +54,7 @@ def tune(
         raise InputError("tune needs a precision other than fp32, data, and a limit to meet")
     device = choose_device(asked, source.target(), [precision])
     require_writable(path)
-    baseline = Baseline(source, data, listener)
+    baseline = Baseline(source, data, listener, widens=True)
     baseline.require_usable(limits)
     if not any(limits.of(str(precision), name) for name in baseline.graph.outputs):
         raise UnsupportedError(f"none of the limits applies to {precision}")

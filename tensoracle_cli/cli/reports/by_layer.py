@@ -34,6 +34,7 @@ def _layer_json(layer: "Layer") -> dict[str, Any]:
         "file": file,
         "line": line,
         "onnx_node": layer.node.onnx_node,
+        "module": layer.node.module,
         "includes": [node.name for node in layer.includes],
     }
 
@@ -55,7 +56,7 @@ def _where(layer: "Layer") -> str:
     node = layer.node
     if node.origin:
         return f"{os.path.basename(node.origin.file)}:{node.origin.line}"
-    return node.onnx_node if node.onnx_node and node.onnx_node != node.name else node.kind
+    return node.module or (node.onnx_node if node.onnx_node and node.onnx_node != node.name else node.kind)
 
 
 def explained_document(explained: "Explained", top: int) -> Document:

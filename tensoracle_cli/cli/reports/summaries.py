@@ -1,4 +1,4 @@
-"""What `build`, `run` and `example` say. These are plain lines, so that a cache hit needs no table library."""
+"""What `build`, `export`, `run` and `example` say. Plain lines, so that a cache hit needs no table library."""
 
 import shlex
 from pathlib import Path
@@ -11,6 +11,7 @@ from tensoracle_cli.support import sm_names
 
 if TYPE_CHECKING:
     from tensoracle_cli.model.cached_plans import Built
+    from tensoracle_cli.model.exports import Exported
     from tensoracle_cli.workflows.example import Written
     from tensoracle_cli.workflows.run import Ran
 
@@ -47,6 +48,31 @@ def built_document(built: "Built", exported: Path | None) -> Document:
         "manifest": exported and beside(exported),
     }
     return Document("tensoracle build", fields(pairs))
+
+
+def exported_json(exported: "Exported") -> dict[str, Any]:
+    return {
+        "file": exported.path,
+        "data_file": exported.data,
+        "precision": exported.precision,
+        "opset": exported.opset,
+        "nvidia_operators": exported.uses_nvidia_operators,
+        "bytes": exported.bytes,
+        "trtexec": exported.trtexec,
+    }
+
+
+def exported_document(exported: "Exported") -> Document:
+    files = " and ".join(map(str, filter(None, (exported.path, exported.data))))
+    pairs: dict[str, object] = {
+        "wrote": f"{files} ({size(exported.bytes)})",
+        "precision": exported.precision,
+        "opset": f"{exported.opset}{', and NVIDIA operators' if exported.uses_nvidia_operators else ''}",
+    }
+    lines = ["TensorRT's parser has read it back. To build it:", f"  {exported.trtexec}"]
+    if "?" in exported.trtexec.partition("--minShapes")[2]:
+        lines.append("Put sizes in the place of each ?, or export with --shape or --values.")
+    return Document("tensoracle export", [*fields(pairs), *map(Line, lines)])
 
 
 def ran_json(ran: "Ran") -> dict[str, Any]:

@@ -84,10 +84,13 @@ def _network(view: NetworkView) -> Presented:
                 "note": layer.note,
                 "file": file,
                 "line": line,
+                "module": layer.module,
             }
         )
         where = f"{os.path.basename(file)}:{line}" if file else ""
-        rows.append([layer.name, layer.kind, layer.precision, layer.note or where])
+        rows.append(
+            [layer.name, layer.kind, layer.precision, "; ".join(filter(None, (layer.module, layer.note))) or where]
+        )
     share = (
         ""
         if view.shares.narrow is None

@@ -1,0 +1,1 @@
+"""ONNX files, on their way to TensorRT's parser. The file itself is never changed."""

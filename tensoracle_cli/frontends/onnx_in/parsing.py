@@ -1,0 +1,140 @@
+"""An ONNX file as a network, through TensorRT's own parser."""
+
+import ast
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import onnx
+from google.protobuf.message import DecodeError, EncodeError  # type: ignore[import-untyped]
+from onnx import TensorProto, helper
+
+from tensoracle_cli.dtypes import is_float
+from tensoracle_cli.errors import InputError, UnsupportedError
+from tensoracle_cli.files import read_bytes, stdout_to_stderr
+from tensoracle_cli.frontends.onnx_in import faults
+from tensoracle_cli.frontends.onnx_in.editing import Editor, every, name_of
+from tensoracle_cli.frontends.onnx_in.repairs import repair
+from tensoracle_cli.frontends.onnx_in.widening import NARROW, widen
+from tensoracle_cli.network.definition import Network
+from tensoracle_cli.network.readback import Readback
+from tensoracle_cli.tensors.sniff import first_bytes, wrong_kind
+
+MAX_BYTES = 2**31  # Protobuf's own limit. Larger models keep their weights in external files.
+_WIDE = ":as fp32"
+_SCOPES = "pkg.torch.onnx.name_scopes"
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A model as the parser is to see it."""
+
+    content: bytes
+    path: Path
+    external: list[Path]
+    doubts: list[str]  # The nodes that the parser will get wrong.
+    modules: dict[str, str]  # Node -> the PyTorch module that it came from.
+    output_axes: dict[tuple[str, int], str] = field(default_factory=dict)
+
+
+def load(path: Path) -> tuple[Any, bytes]:
+    content = read_bytes(path, MAX_BYTES)
+    with suppress(DecodeError):
+        if (model := onnx.load_model_from_string(content)).graph.output:
+            return model, content
+    raise wrong_kind(path, first_bytes(path), "an ONNX model", hint="It may be truncated.")
+
+
+def prepare(path: Path, *, widened: bool = False) -> Prepared:
+    """Repaired, and with fp32 inputs."""
+    model, content = load(path)
+    external, editor = faults.external_files(model, path), Editor(model, path)
+    try:
+        if widened:
+            widen(editor)
+            editor = Editor(model, path)  # Its values and types are others now.
+        repair(editor)
+        faults.require_parsable(editor)
+        doubts, modules = faults.doubts(editor), _modules(editor.model)
+    except InputError:
+        raise
+    except (
+        ValueError,
+        TypeError,
+        IndexError,
+        RuntimeError,
+        onnx.defs.SchemaError,
+        onnx.checker.ValidationError,
+    ) as error:
+        raise InputError(f"{path} is not a valid ONNX model: {error}", hint="onnx.checker may say more.") from error
+    if _cast_narrow_inputs(editor.model) or editor.is_changed or widened:
+        try:
+            content = editor.model.SerializeToString()
+        except (ValueError, EncodeError):
+            raise UnsupportedError(f"{path} would pass ONNX's limit of 2 GiB once it is widened") from None
+    axes = {
+        (value.name, axis): dim.dim_param
+        for value in model.graph.output
+        for axis, dim in enumerate(value.type.tensor_type.shape.dim)
+        if dim.dim_param
+    }
+    return Prepared(content, path, external, doubts, modules, axes)
+
+
+def parse(network: Network, model: Prepared) -> Readback:
+    parser = network.trt.OnnxParser(network.raw, network.log)
+    network.alive += [parser, model.content]
+    with stdout_to_stderr():  # The parser prints some complaints itself.
+        parsed = parser.parse(model.content, str(model.path.absolute()))
+    logged = network.log.reason()
+    if not parsed:
+        raise faults.parser_error(parser, model.content, model.path, logged)
+    network.note_origins(None)
+    network.modules = model.modules
+    return Readback(network)
+
+
+def _modules(model: Any) -> dict[str, str]:
+    """torch.onnx lists the modules that a node is inside, and then the node's own name."""
+    found = {}
+    for node in every("NodeProto", model):
+        for text in (
+            entry.value for entry in node.metadata_props if entry.key == _SCOPES and len(entry.value) < 10_000
+        ):
+            with suppress(ValueError, SyntaxError, TypeError, IndexError, KeyError, RecursionError, MemoryError):
+                if isinstance(module := ast.literal_eval(text)[-2], str) and module:
+                    found[name_of(node)] = module
+    return found
+
+
+def _cast_narrow_inputs(model: Any) -> bool:
+    """TensorRT cannot change the type of an input, so this is done to the model. Says whether there were any."""
+    constants = {tensor.name for tensor in model.graph.initializer}
+    narrow = [
+        value
+        for value in model.graph.input
+        if value.type.tensor_type.elem_type in NARROW and value.name not in constants
+    ]
+    for value in narrow:
+        name, kind = value.name, value.type.tensor_type
+        model.graph.node.insert(0, helper.make_node("Cast", [name + _WIDE], [name], f"{name}:cast", to=kind.elem_type))
+        value.name, kind.elem_type = name + _WIDE, TensorProto.FLOAT
+    return bool(narrow)
+
+
+def with_fp32_edges(readback: Readback) -> Readback:
+    """Give the inputs that `prepare` has cast their own names back, and cast the narrow outputs."""
+    network, graph = readback.network, readback.graph
+    renamed = [name for name in graph.inputs if name.endswith(_WIDE)]
+    for name in renamed:
+        for cast in graph.consumers[graph.inputs[name]]:
+            readback.handles[cast.outputs[0]].name += ":narrow"
+        readback.handles[graph.inputs[name]].name = name.removesuffix(_WIDE)
+    narrow = [name for name, spec in graph.io.outputs.items() if is_float(spec.dtype) and spec.dtype != "float32"]
+    for name in narrow:
+        layer = network.raw.add_cast(tensor := readback.handles[graph.outputs[name]], network.trt.float32)
+        layer.name = f"{name}:cast"
+        network.replace_output(tensor, layer.get_output(0))
+    network.note_origins(None)
+    return Readback(network) if renamed or narrow else readback

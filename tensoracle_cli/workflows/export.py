@@ -1,0 +1,37 @@
+"""`export`: a model at a precision, as an ONNX file that any TensorRT builds."""
+
+from pathlib import Path
+
+from tensoracle_cli.errors import InputError, listing
+from tensoracle_cli.events import Listener
+from tensoracle_cli.files import require_writable
+from tensoracle_cli.ir.operators import Op
+from tensoracle_cli.ir.precision import AnyPrecision
+from tensoracle_cli.model import exports
+from tensoracle_cli.model.model import Model
+from tensoracle_cli.model.samples import Data
+from tensoracle_cli.model.source import Source
+from tensoracle_cli.passes.formats import faster_forms
+
+
+def export(
+    source: Source, precision: AnyPrecision | None, path: Path, opset: int | None, listener: Listener
+) -> exports.Exported:
+    if path.suffix.lower() != ".onnx":
+        raise InputError(
+            f"`export` writes an ONNX file, so its name must end in .onnx: {path}",
+            hint="`tensoracle build -o` writes a plan.",
+        )
+    require_writable(path)
+    target = source.target()
+    model = Model(source, target, Data())
+    variant = model.at(precision, need_shapes=False)
+    if source.sm:
+        target.require(variant.needs)
+    for warning in variant.warnings:
+        listener.warn(warning)
+    if assertions := [node.name for node in variant.graph.nodes if node.op is Op.ASSERTION and node.origin]:
+        listener.warn(f"ONNX has no assertions, so these are left out: {listing(assertions)}")
+    if variant.placement and (advice := faster_forms([variant.precision])):
+        listener.note(f"note: {advice}")
+    return exports.export(model, variant, path, opset)
