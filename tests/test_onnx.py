@@ -67,7 +67,7 @@ def test_quantized_weights_are_read_from_the_model(cli, precision, dtype, scales
     expected = X @ (codes * (scale.repeat(32, 0) if precision == "int4" else scale))
     assert relative_l2(outputs(cli, model, *inputs(x=X))["y"], expected) < 1e-6
     assert cli("build", model, "--json").json["precision"] == precision
-    assert "types of its own" in cli("build", model, "-p", "fp16", code=2).err
+    assert 0 < relative_l2(outputs(cli, model, *inputs(x=X), "-p", "fp16")["y"], expected) < 2e-3
     cli("build", model, "--sm", 86, code=3 if precision == "fp8" else 0)
 
 
@@ -96,3 +96,75 @@ def test_a_file_that_is_no_model_is_refused(cli, content, said):
 def test_a_node_that_would_abort_the_parser_is_refused_first(cli):
     text = "g (float[1,1,4,4] x, float[1,4] r, int64[1] b) => (float[1,1,1,1] y) { [crop] y = RoiAlign(x, r, b) }"
     assert "'crop' (RoiAlign)" in cli("build", onnx_model(text), "--library", "tensorrt-rtx", code=3).err
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ("y = com.microsoft.FastGelu(x)", ("(FastGelu)", "com.microsoft", "optimizer")),
+        ("y = my.Thing(x)", ("(Thing)", "plugin", "[tensorrt]")),
+        ("y = NonZero(x)", ("NonZero", "[tensorrt]")),
+        ("y = NonMaxSuppression(x, scores, most)", ("NonMaxSuppression", "[tensorrt]")),
+        ("y, s, z = DynamicQuantizeLinear(x)", ("(DynamicQuantizeLinear)", "calibrate")),
+    ],
+)
+def test_an_operator_that_cannot_be_built_is_named_with_the_way_out(cli, text, said):
+    kind = "int64" if "Non" in text else "float"
+    path = onnx_model(f"g (float[1,3,4] x) => ({kind}[] y) {{ [it] {text} }}", scores=normal(1, 1, 3), most=[2])
+    error = cli("build", path, "--library", "tensorrt-rtx", code=3).err
+    assert all(word in error for word in ("'it", *said)) and "CUDA" not in error
+
+
+def test_no_message_ends_in_the_line_about_the_driver(cli):
+    error = cli("build", onnx_model("g (float[2,3] x) => (float[] y) { [sum] y = Add(x, w) }", w=W), code=2).err
+    assert "'sum' (Add)" in error and "conformable" in error and "cuda" not in error.lower()
+
+
+def test_external_data_that_is_cut_short_is_named(cli):
+    onnx.save(onnx.load(onnx_model(PRODUCT, w=W)), "m.onnx", save_as_external_data=True, location="m.data")
+    Path("m.data").write_bytes(bytes(100))
+    assert "m.data is cut short: it has 100 bytes, and m.onnx needs 2,048" in cli("inspect", "m.onnx", code=2).err
+
+
+SLICE = "g (float[32] x, int64[1] end) => (float[] y) { a = Slice(x, start, end)  y = Add(a, a) }"
+
+
+def test_one_plan_serves_a_range_of_values(cli):
+    model, values = onnx_model(SLICE, start=[0]), ("--values", "end=1:16:32")
+    assert "--values end=MIN:OPT:MAX" in cli("build", model, code=2).err
+    assert [cli("build", model, *values, "--json").json["cache"] for _ in "12"] == ["miss", "hit"]
+    assert "--values changed" in cli("build", model, "--values", "end=1:16:31").err
+    assert (
+        cli("check", model, *values, "-p", "fp16", "--json").json["precisions"]["fp16"]["predicted"]["y"][
+            "element_count"
+        ]
+        == 16
+    )
+    assert "holds 40" in cli("run", model, *values, *inputs(x=normal(32), end=[40]), "-o", "y.npy", code=2).err
+    for bad in ("x=1:2:3", "end=3:2:1", "end=1x2", "end=many", "end=1:2"):
+        cli("build", model, "--values", bad, code=2)
+
+
+@pytest.mark.gpu
+def test_that_plan_runs_for_each_of_them(cli):
+    arguments = (onnx_model(SLICE, start=[0]), "--values", "end=1:16:32")
+    cli("build", *arguments)
+    for end in (1, 20, 32):
+        line = ("run", *arguments, *inputs(x=normal(32), end=[end]), "--device", "gpu", "-o", "y.npy", "--json")
+        assert cli(*line).json["cache"] == "hit" and np.array_equal(np.load("y.npy"), 2 * normal(32)[:end])
+
+
+def test_pytorchs_module_paths_are_shown_and_match_as_the_names_do(cli):
+    text = "g (float[4,64] x) => (float[4,8] y) { [node_MatMul_1] a = MatMul(x, v) [node_MatMul_2] y = MatMul(a, w) }"
+    model = onnx.load(onnx_model(text, v=normal(64, 64), w=W))
+    for node, module in zip(model.graph.node, ("layer.0.attention.q", "layer.0.ffn.lin1"), strict=True):
+        node.metadata_props.add(key="pkg.torch.onnx.name_scopes", value=str(["", "layer.0", module, "linear"]))
+    onnx.save(model, "model.onnx")
+    for rule in ("*ffn*", "layer.0.ffn", "node_MatMul_2"):
+        layers = cli("inspect", "model.onnx", "-p", "fp16", "--keep", rule, "--json").json["layers"]
+        assert [(each["module"], each["precision"]) for each in layers] == [
+            ("layer.0.attention.q", "fp16"),
+            ("layer.0.ffn.lin1", "fp32"),
+        ]
+    for verb in ("inspect", "explain"):
+        assert "layer.0.ffn.lin1" in cli(verb, "model.onnx", "-p", "fp16").out

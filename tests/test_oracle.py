@@ -1,6 +1,8 @@
 import gc
 import math
 import weakref
+from collections import Counter
+from contextlib import suppress
 
 import numpy as np
 import onnx
@@ -12,6 +14,7 @@ from helpers import inputs, normal, outputs, recipe
 from tensoracle_cli.arrays import numpy_dtype
 from tensoracle_cli.comparison import soundness
 from tensoracle_cli.comparison.tally import tally
+from tensoracle_cli.errors import UnsupportedError
 from tensoracle_cli.ir.rounding import quantize, round_to
 from tensoracle_cli.model.model import Model
 from tensoracle_cli.model.samples import Data
@@ -21,39 +24,22 @@ from tensoracle_cli.oracle.evaluate import Oracle
 from tensoracle_cli.oracle.ops.pointwise import erf
 from tensoracle_cli.passes.formats import parse_precision
 
-# Where the network that TensorRT's parser makes is not the ONNX operator. The oracle follows TensorRT.
-TENSORRT_DIFFERS = {
-    "the parser ignores nonpad_kv_seqlen": """attention_4d_gqa_causal_nonpad_decode
-        attention_4d_gqa_causal_nonpad_decode_fp16 attention_4d_causal_nonpad_continued_prefill
-        attention_4d_causal_nonpad_negative_offset_structural_empty attention_4d_causal_nonpad_batch_prefill""",
-    "the parser ignores the window sizes": "attention_local_window attention_bidirectional_window",
-    "a row with every key masked is NaN, not 0": "attention_23_boolmask_fullymasked_row_nan_robustness",
-    "a cast to fp8 always saturates": """cast_no_saturate_FLOAT_to_FLOAT8E4M3FN cast_no_saturate_FLOAT16_to_FLOAT8E4M3FN
-        castlike_no_saturate_FLOAT_to_FLOAT8E4M3FN castlike_no_saturate_FLOAT_to_FLOAT8E4M3FN_expanded
-        castlike_no_saturate_FLOAT16_to_FLOAT8E4M3FN castlike_no_saturate_FLOAT16_to_FLOAT8E4M3FN_expanded""",
-    "the parser takes no absolute value before the power": "globallppool_1d_p3 globallppool_3d",
-    "the parser ignores layout = 1": "gru_batchwise lstm_batchwise simple_rnn_batchwise",
-    "the parser fixes alpha at 25/46": "hammingwindow hammingwindow_symmetric hammingwindow_alpha_beta",
-    "the parser takes the log of a softmax, which underflows": "logsoftmax_tied_maxima logsoftmax_large_finite_gap",
-    "the parser ignores epsilon": "mvn_epsilon",
-    "boxes come in order of score, not of class": "nonmaxsuppression_two_classes",
-    "it wraps around the uncropped tensor": "negative_pad_wrap",
-    "the parser ignores mode = CRD": "spacetodepth_crd_mode_example",
-    "the parser's default for upper is 0": """triu triu_neg triu_out_neg_out triu_pos triu_out_pos triu_square
-        triu_square_neg triu_one_row""",
-    "ceil mode keeps a last window that starts in the padding": """averagepool_2d_ceil_last_window_starts_on_pad
-        maxpool_2d_ceil_output_size_reduce_by_one""",
-}
 
-
-def test_the_onnx_node_tests_are_right_or_refused_or_known_to_differ():
-    found = {name: onnx_node_cases.outcome(case) for name, case in onnx_node_cases.all_cases().items()}
-    known = {f"test_{name}" for names in TENSORRT_DIFFERS.values() for name in names.split()}
-    assert {name for name, outcome in found.items() if outcome == "wrong"} <= known
-    kinds = [outcome.split(":")[0] for outcome in found.values()]
-    print({kind: kinds.count(kind) for kind in set(kinds)})
-    assert kinds.count("right") >= 0.92 * (len(kinds) - kinds.count("unparsed"))
-    assert kinds.count("right") >= 1050 or not onnx.__version__.startswith("1.24.")  # Earlier ones have fewer cases.
+def test_each_onnx_node_test_is_right_or_named_and_makes_the_round_trip(long):
+    """The round trip takes every fifth, unless the run is long."""
+    cases = onnx_node_cases.all_cases()
+    found = {name: onnx_node_cases.outcome(case) for name, case in cases.items()}
+    kinds = Counter(outcome.split(":")[0] for outcome in found.values())
+    print(kinds)
+    assert not [name for name, outcome in found.items() if outcome == "wrong"]
+    assert all("'node_of_" in outcome for outcome in found.values() if outcome.startswith("refused"))
+    assert kinds["right"] >= 0.97 * (kinds.total() - kinds["unparsed"])
+    assert kinds["right"] >= 1150 or not onnx.__version__.startswith("1.24.")  # Earlier ones have fewer cases.
+    for name in [name for name, outcome in found.items() if outcome == "right"][:: 1 if long else 5]:
+        with suppress(UnsupportedError):
+            again = onnx_node_cases.round_trip(Readback(onnx_node_cases.parsed(cases[name].model)).graph)[1]
+            results = Oracle(again).run(onnx_node_cases.inputs_of(cases[name], again))
+            assert onnx_node_cases.agrees(cases[name], again, results), name
 
 
 @pytest.mark.parametrize("name", layer_samples.SAMPLES)

@@ -1,16 +1,22 @@
 """Benchmarks that need a GPU."""
 
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 
 from tensoracle_cli.engine import cuda
+from tensoracle_cli.engine.runner import Runner
+from tensoracle_cli.engine.target import Target
 from tensoracle_cli.events import Listener
 from tensoracle_cli.ir.precision import FP16
-from tensoracle_cli.model.cached_plans import obtain, request_for
-from tensoracle_cli.model.engines import Engine
+from tensoracle_cli.model.cached_plans import obtain
+from tensoracle_cli.model.engines import Engine, load_plan
+from tensoracle_cli.model.plan_requests import request_for
 from tensoracle_cli.model.source import Source
-from timing import OURS, POLYGRAPHY, medians, process, report, resident_mib
+from timing import OURS, POLYGRAPHY, ROOT, medians, process, report, resident_mib
 
 ENCODER = Source(Path(__file__).with_name("encoder.py"))
 BATCH = {"x": np.random.default_rng(0).standard_normal((8, 128, 384), np.float32)}
@@ -66,4 +72,37 @@ def memory():
     print("and after 200 engines: the GPU by {:.1f} MiB and the host by {:.1f} MiB".format(*(used() - before)))
 
 
-BENCHMARKS = (inference, warm_run, memory)
+def exported():
+    """The Llama of width 2048 in int8row-fp16: our plan, and those that Polygraphy builds from our exports."""
+    script = "import pathlib, sys, torch_models as m; m.save_checkpoint(m.made('llama2048'), pathlib.Path(sys.argv[1]))"
+    subprocess.run([sys.executable, "-c", script, Path.cwd()], cwd=Path(__file__).parent, check=True)
+    source = (ROOT / "recipes/llama.py", "model.safetensors", "--shape", "input_ids=1x1024")
+    narrow = (*source, "-p", "int8row-fp16")
+
+    def by_polygraphy(name, *opset):
+        process(*OURS, "export", *narrow, *opset, "-o", f"{name}.onnx")()
+        process(
+            *POLYGRAPHY, "convert", f"{name}.onnx", "--strongly-typed", "--convert-to", "trt", "-o", f"{name}.plan"
+        )()
+
+    with ThreadPoolExecutor(4) as pool:
+        jobs = [
+            pool.submit(process(*OURS, "run", *source, "-i", "inputs.npz", "--device", "cpu", "-o", "exact.npy")),
+            pool.submit(process(*OURS, "build", *narrow, "-o", "ours.plan")),
+            pool.submit(by_polygraphy, "lowest"),
+            pool.submit(by_polygraphy, "opset23", "--opset", "23"),
+        ]
+    for error in filter(None, (job.exception() for job in jobs)):
+        print(error)
+    names = [name for name in ("ours", "lowest", "opset23") if Path(f"{name}.plan").exists()]
+    runners = [Runner(load_plan(Path(f"{name}.plan").read_bytes(), Target.here(), None)) for name in names]
+    exact, inputs = np.load("exact.npy"), dict(np.load("inputs.npz"))
+    errors = [np.linalg.norm(each.run(inputs)["next_token_logits"] - exact) / np.linalg.norm(exact) for each in runners]
+    times = np.median([[np.median(each.gpu_milliseconds(40)) for each in runners] for _ in range(5)], axis=0)
+    for name, time, error in zip(names, times, errors, strict=True):
+        print(
+            f"{name}: {time:.3f} ms, {time / times[0]:.2f} of ours; error {error:.3g}, {error / errors[0]:.2f} of ours"
+        )
+
+
+BENCHMARKS = (inference, warm_run, memory, exported)

@@ -86,8 +86,14 @@ def _differences(editor: Editor, node: Any) -> Iterator[str]:
         if given(node, 6) or any(attribute(node, f"{side}_window_size", -1) >= 0 for side in ("left", "right")):
             yield "it ignores nonpad_kv_seqlen and the windows"
     elif node.op_type == "ConvTranspose":
-        if attribute(node, "output_shape") and attribute(node, "auto_pad", "NOTSET") != "NOTSET":
-            yield "with both output_shape and auto_pad it crops the other side"
+        is_sized = attribute(node, "output_shape") or any(attribute(node, "output_padding", ()))
+        if is_sized and attribute(node, "auto_pad", "NOTSET") != "NOTSET":
+            yield "beside auto_pad, it takes output_shape and output_padding otherwise"
+        elif attribute(node, "output_shape") and -1 in (editor.shape(node.input[0]) or [-1] * 3)[2:]:
+            yield "to reach output_shape it crops the other side first"
+    elif node.op_type == "QuantizeLinear" and attribute(node, "saturate", 1) == 0:
+        if TensorProto.FLOAT8E4M3FN in (editor.stored_type(given(node, 2)), attribute(node, "output_dtype")):
+            yield "it always saturates"
     elif node.op_type == "Resize" and _has_uneven_scale(editor, node):
         yield "it samples by the ratio of the sizes, not by the scale"
 
@@ -140,4 +146,6 @@ def _foreign_domain(content: bytes, operator: str) -> str | None:
 def _plain(description: str) -> str:
     """Less the C++ condition that comes before the sentence."""
     text = plain(" ".join(description.split()))
-    return re.sub(r'^Invalid Node - \S+ |^Assertion failed: .*?(?:&& |: )(?="?[A-Z][a-z]* )', "", text).strip('" ')[:400]
+    return re.sub(r'^Invalid Node - \S+ |^Assertion failed: .*?(?:&& |: )(?="?[A-Z][a-z]* )', "", text).strip('" ')[
+        :400
+    ]

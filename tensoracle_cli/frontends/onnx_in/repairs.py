@@ -82,6 +82,13 @@ def _cast(patch: Patch) -> None:
             patch.again([patch.add("Where", beyond, patch.constant(np.nan, x), x)])
 
 
+def _clip(patch: Patch) -> None:
+    """Where the bounds cross, the parser lets the lower one win. It misreads those of int8."""
+    low, high = (patch.editor.value(given(patch.node, at)) for at in (1, 2))
+    if low is not None and high is not None and (low.dtype == np.int8 or (low > high).any()):
+        patch.end("Min", patch.add("Max", *patch.node.input[:2]), patch.node.input[2])
+
+
 def _lp_pool(patch: Patch) -> None:
     """The parser takes no absolute value before the power."""
     if patch.attribute("p", 2) % 2:
@@ -174,23 +181,24 @@ def _space_to_depth(patch: Patch) -> None:
 
 def _pool(patch: Patch) -> None:
     """In ceil mode the parser keeps a last window that starts in the padding, and may count what lies past that."""
-    if (
-        _without_needless_pads(patch)
-        or not patch.attribute("ceil_mode")
-        or patch.attribute("auto_pad", "NOTSET") != "NOTSET"
-    ):
+    mode = patch.attribute("auto_pad", "NOTSET")
+    if _without_needless_pads(patch) or not patch.attribute("ceil_mode"):
+        return
+    if mode.startswith("SAME"):
+        patch.again(ceil_mode=None)
         return
     kernel = np.array(patch.attribute("kernel_shape"))
     spans, strides = (kernel - 1) * patch.attribute("dilations", 1) + 1, np.array(patch.attribute("strides", 1))
     before, after = np.reshape(patch.attribute("pads", [0] * 2 * len(kernel)), (2, -1))
-    if (after + strides <= spans).all() or (after >= spans).any():
+    counts_padding = patch.attribute("count_include_pad")
+    if ((after + strides <= spans).all() and not counts_padding) or (after >= spans).any():
         return
     x, further = patch.node.input[0], np.minimum(after + strides, spans) - 1
-    if patch.attribute("count_include_pad"):  # The user's padding counts, and ours must not.
+    if counts_padding:  # The user's padding counts, and ours must not.
         x = patch.add("Pad", x, patch.constant([0, 0, *before, 0, 0, *after]))
         before, further = 0 * before, further - after
     counting: dict[str, Any] = {"count_include_pad": None} if patch.node.op_type == "AveragePool" else {}
-    patch.again([x], ceil_mode=None, pads=[*before.tolist(), *further.tolist()], **counting)
+    patch.again([x], auto_pad=None, ceil_mode=None, pads=[*before.tolist(), *further.tolist()], **counting)
 
 
 def _without_needless_pads(patch: Patch) -> bool:
@@ -202,6 +210,19 @@ def _without_needless_pads(patch: Patch) -> bool:
 
 def _convolution(patch: Patch) -> None:
     _without_needless_pads(patch)
+
+
+def _deconvolution(patch: Patch) -> None:
+    """To reach `output_shape`, the parser crops the other side first."""
+    wanted, shapes = patch.attribute("output_shape"), [patch.editor.shape(name) for name in patch.node.input[:2]]
+    if not (wanted and shapes[0] and shapes[1]) or -1 in (*shapes[0][2:], *shapes[1][2:]):
+        return
+    sizes, kernel = np.array(shapes[0][2:]), np.array(shapes[1][2:])
+    full = (sizes - 1) * patch.attribute("strides", 1) + (kernel - 1) * patch.attribute("dilations", 1) + 1
+    total = full + patch.attribute("output_padding", 0) - wanted[-len(sizes) :]
+    if (total >= 0).all():
+        before = total // 2 if patch.attribute("auto_pad") == "SAME_UPPER" else total - total // 2
+        patch.again(auto_pad=None, output_shape=None, pads=[*before.tolist(), *(total - before).tolist()])
 
 
 def _dequantize(patch: Patch) -> None:
@@ -228,7 +249,9 @@ def fold_dequantize(patch: Patch) -> None:
 
 _REPAIRS: dict[str, Callable[[Patch], None]] = {
     "Attention": _attention,
+    "Clip": _clip,
     "Conv": _convolution,
+    "ConvTranspose": _deconvolution,
     "DequantizeLinear": _dequantize,
     "HammingWindow": _hamming,
     "LogSoftmax": _log_softmax,

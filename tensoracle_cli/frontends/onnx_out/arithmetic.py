@@ -15,12 +15,19 @@ from tensoracle_cli.oracle.ops.modes import axes_of
 
 # The others are TensorRT's names, with a capital.
 _NAMES = {
-    "SUM": "Add", "PROD": "Mul", "RECIP": "Reciprocal", "ISINF": "IsInf", "ISNAN": "IsNaN",
-    "LEAKY_RELU": "LeakyRelu", "HARD_SIGMOID": "HardSigmoid", "THRESHOLDED_RELU": "ThresholdedRelu",
+    "SUM": "Add",
+    "PROD": "Mul",
+    "RECIP": "Reciprocal",
+    "ISINF": "IsInf",
+    "ISNAN": "IsNaN",
+    "LEAKY_RELU": "LeakyRelu",
+    "HARD_SIGMOID": "HardSigmoid",
+    "THRESHOLDED_RELU": "ThresholdedRelu",
 }
 _PARAMETERS = {
     **dict.fromkeys(("LEAKY_RELU", "ELU", "THRESHOLDED_RELU"), ("alpha",)),
-    "SELU": ("alpha", "gamma"), "HARD_SIGMOID": ("alpha", "beta"),
+    "SELU": ("alpha", "gamma"),
+    "HARD_SIGMOID": ("alpha", "beta"),
 }
 
 
@@ -47,8 +54,11 @@ def unary(s: Scope, x: int, *, op: str) -> Value:
 def activation(s: Scope, x: int, *, type: str, alpha: float, beta: float) -> Value:
     value = s[x]
     if type == "CLIP":
-        low, high = np.clip([alpha, beta], *(_ends(s.dtype(x))))
-        return s.add("Clip", value, s.like(low, value), s.like(high, value))
+        if is_float(s.dtype(x)):
+            return s.add("Clip", value, s.like(alpha, value), s.like(beta, value))
+        ends = np.iinfo(s.dtype(x))
+        low, high = (s.like(int(min(max(each, ends.min), ends.max)), value) for each in (alpha, beta))
+        return s.add("Max", s.add("Min", value, high), low)
     if type in ("SOFTPLUS", "SCALED_TANH"):
         return _times(s, s.add(_named(type.removeprefix("SCALED_")), _times(s, value, beta)), alpha)
     if not type.startswith("GELU"):
@@ -61,14 +71,6 @@ def activation(s: Scope, x: int, *, type: str, alpha: float, beta: float) -> Val
         cube = s.add("Mul", value, s.add("Mul", value, value))
         gate = s.add("Tanh", _times(s, s.add("Add", value, _times(s, cube, 0.044715)), math.sqrt(2 / math.pi)))
     return _times(s, s.add("Mul", value, s.add("Add", gate, s.like(1, value))), 0.5)
-
-
-def _ends(dtype: str) -> tuple[float, float]:
-    return (
-        (-math.inf, math.inf)
-        if is_float(dtype)
-        else (np.iinfo(dtype).min, np.nextafter(np.iinfo(dtype).max, 0) + (dtype != "int64"))
-    )
 
 
 def scale(s: Scope, x: int, *, mode: str, channel_axis: int, **terms: Array | None) -> Value:
