@@ -158,3 +158,26 @@ def test_a_file_of_the_other_kind_points_to_the_command_that_is_wanted(cli, line
         file.truncate(20 << 20)
     for line in ("check my.plan", "explain my.plan -p fp16", "export my.plan -o model.onnx"):
         assert "is a TensorRT plan" in (error := cli(*line.split(), code=2).err) and "tensoracle run" in error
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("example", "precision"),
+    [
+        ("bert", "int8-fp16"),
+        ("bert", "fp32"),
+        ("llama", "fp16"),
+        ("llama", "int4-fp16"),
+        ("llama", "fp8-fp16"),
+        ("resnet", "fp16"),
+    ],
+)
+def test_the_engine_of_an_exported_file_is_sound(cli, example, precision):
+    cli("example", example, ".")
+    cli("calibrate", *SOURCE, "-i", "inputs.npz", "-o", "scales.safetensors")
+    exported(cli, *SOURCE, "scales.safetensors", "-p", precision)
+    asked = ("-p", "fp32") * (precision == "fp32")
+    (row,) = (
+        cli("check", "model.onnx", *asked, "-i", "inputs.npz", "--device", "gpu", "--json").json["precisions"].values()
+    )
+    assert row["measured"] and not row["wrong_engine"]

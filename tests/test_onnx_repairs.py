@@ -59,6 +59,7 @@ def test_the_oracle_gives_what_onnx_defines_and_the_file_is_untouched(cli, body)
     else:
         expected = Runtime(Path(path)).run({"x": X})["y"]
     np.testing.assert_allclose(outputs(cli, path, *inputs(x=X))["y"], expected, rtol=1e-4, atol=1e-4)
+    cli("build", path, "--sm", 89)
     assert Path(path).read_bytes() == content
 
 

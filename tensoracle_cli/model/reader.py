@@ -21,6 +21,7 @@ from tensoracle_cli.network.readback import Readback
 from tensoracle_cli.passes import audit
 from tensoracle_cli.passes.fitted import holds_codes
 from tensoracle_cli.passes.formats import PASS_DEFAULT
+from tensoracle_cli.passes.sums import with_sums_marked
 from tensoracle_cli.tensors.weights import Weights
 
 if TYPE_CHECKING:
@@ -64,7 +65,7 @@ class Reader:
         if widened in self._kept and (self._own_precisions is None or precision == FP32):
             return self._kept[widened]
         readback, reading, declaration, io, onnx = self._read(precision, widened)
-        graph = readback.graph
+        graph = with_sums_marked(readback.graph) if onnx else readback.graph
         shapes = resolve_shapes(graph, self._source.shapes, declaration.inputs, self._data)
         audit.require_fp32_edges(graph)
         if io:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 
 from tensoracle_cli.ir.graph import Graph, Node
-from tensoracle_cli.ir.operators import MATMULS, PRODUCTS, Op
+from tensoracle_cli.ir.operators import MATMULS, PRODUCTS, RESHAPES, Op
 from tensoracle_cli.ir.precision import Float
 from tensoracle_cli.ir.rewriter import Rewriter
 from tensoracle_cli.passes.placement import Placement
@@ -28,6 +28,23 @@ def place_sums(graph: Graph, placement: Placement) -> Graph:
         operands = [build.cast("widen", tensor, "float32") for tensor in node.reads]
         wide = build.add("product", node.op, operands, "float32", build.shape(node.outputs[0]), **node.attrs)
         rewriter.substitute(node, build.cast("narrow", wide, "float16"), sums="float32")
+    return rewriter.finish()
+
+
+def with_sums_marked(graph: Graph) -> Graph:
+    """A file may hold that form already, as those from `export` do. An engine fuses it just the same."""
+
+    def is_cast_up(tensor: int) -> bool:
+        node = graph.producer.get(tensor)
+        while node and node.op in RESHAPES:
+            node = graph.producer.get(node.reads[0])
+        return node is not None and node.op is Op.CAST and graph.tensors[node.reads[0]].dtype == "float16"
+
+    rewriter = Rewriter(graph)
+    for node in graph.nodes:
+        last = graph.sole_reader(node.outputs[0]) if node.op in MATMULS and all(map(is_cast_up, node.reads)) else None
+        if last and last.op is Op.CAST and graph.tensors[last.outputs[0]].dtype == "float16":
+            rewriter.change(last, sums="float32")
     return rewriter.finish()
 
 

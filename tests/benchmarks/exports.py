@@ -21,7 +21,7 @@ from tensoracle_cli.frontends.onnx_in.runtime import Runtime
 from timing import OURS, ROOT
 
 PRECISIONS = ("fp32", "fp16", "int8-fp16", "int8row-fp16", "fp8-fp16", "int4-fp16")
-AS_ITS_SOURCE = (0.7, 1.4)  # In a file the oracle also rounds at the cast after each fp16 matmul.
+AS_ITS_SOURCE = (0.75, 1.33)
 
 
 def shipped(recipe, repository, data):

@@ -81,8 +81,17 @@ def exported():
 
     def by_polygraphy(name, *opset):
         process(*OURS, "export", *narrow, *opset, "-o", f"{name}.onnx")()
+        shapes = (word for bound in ("min", "opt", "max") for word in (f"--trt-{bound}-shapes", "input_ids:[1,1024]"))
         process(
-            *POLYGRAPHY, "convert", f"{name}.onnx", "--strongly-typed", "--convert-to", "trt", "-o", f"{name}.plan"
+            *POLYGRAPHY,
+            "convert",
+            f"{name}.onnx",
+            "--strongly-typed",
+            *shapes,
+            "--convert-to",
+            "trt",
+            "-o",
+            f"{name}.plan",
         )()
 
     with ThreadPoolExecutor(4) as pool:
