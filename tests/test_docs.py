@@ -97,6 +97,10 @@ def test_the_hunt_finds_the_layer_that_the_page_shows():
     assert float(shown[0][1]) == pytest.approx(float(worst[1]), rel=0.02)
 
 
+def test_the_onnx_page_exports_a_file_that_onnxruntime_agrees_with():
+    assert "Passed" in shell(*blocks("docs/onnx.md", "sh"))
+
+
 def test_the_recipe_on_the_recipes_page_runs(cli):
     Path("recipe.py").write_text(blocks("docs/recipes.md", "python")[0])
     save_weights("weights.safetensors", {"up.weight": normal(4, 16), "down.weight": normal(2, 4)})

@@ -34,4 +34,7 @@ def export(
         listener.warn(f"ONNX has no assertions, so these are left out: {listing(assertions)}")
     if variant.placement and (advice := faster_forms([variant.precision])):
         listener.note(f"note: {advice}")
-    return exports.export(model, variant, path, opset)
+    exported = exports.export(model, variant, path, opset)
+    if exported.opset < 23 and variant.placement and any(node.op is Op.ATTENTION for node in variant.graph.nodes):
+        listener.note("note: attention is written as matmuls; --opset 23 is faster, where your TensorRT parses it")
+    return exported
