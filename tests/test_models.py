@@ -18,7 +18,10 @@ MODELS = {
 RELEASED_ERRORS = {
     "minilm": {"fp16": 0.00103, "bf16": 0.00805},
     "resnet18": {"fp16": 0.000360, "bf16": 0.00326},
-    "smollm2": {"fp16": 0.00114, "bf16": 0.00690},
+    "smollm2": {
+        "fp16": 0.00125,
+        "bf16": 0.0110,
+    },  # A fifth over the worst of three CPUs' kernels, which move it by 30%.
 }
 
 
@@ -43,6 +46,12 @@ def test_every_precision_gives_finite_outputs_from_narrow_arithmetic(cli, name):
     ]
     for precision in PASS_DEFAULT[1:]:
         assert rows[precision]["status"] == "passed" and rows[precision]["narrow_share"] >= 0.9
+    if name == "smollm2":  # One token's error is up to fourfold with another order of summation, so take sixteen.
+        Path("prompts").mkdir()
+        for at, ids in enumerate(np.load(DATA / "smollm2-prose-test.npz")["input_ids"][:2].reshape(-1, 4, 16)):
+            np.savez(f"prompts/{at}.npz", input_ids=ids)
+        asked = ("--samples", "prompts", "-p", "fp16", "-p", "bf16", "--json")
+        rows = cli("check", *source_of(name), *asked).json["precisions"]
     for precision, released in RELEASED_ERRORS[name].items():
         assert list(rows[precision]["predicted"].values())[-1]["relative_l2_error"] < 1.05 * released
 
