@@ -27,6 +27,7 @@ class State:
     counts: dict[str, list[int]] = field(default_factory=dict)  # Task -> done, total.
     scratch: list[str] = field(default_factory=list)
     exit_code: int | None = None
+    takes_ctrl_c: list[bool] = field(default_factory=list)
 
     @classmethod
     def read(cls, descriptor: int) -> "State":
@@ -77,6 +78,13 @@ def scratch(*paths: Path) -> Iterator[None]:
         yield
         return
     with _listed(_state.scratch, os.path.abspath(paths[0])), scratch(*paths[1:]):
+        yield
+
+
+@contextmanager
+def taking_ctrl_c() -> Iterator[None]:
+    """A first Ctrl-C is passed on to this process, which is to finish by itself."""
+    with _listed(_state.takes_ctrl_c, True):
         yield
 
 

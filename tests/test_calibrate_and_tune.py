@@ -6,7 +6,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from helpers import inputs, normal, outputs, recipe, relative_l2
-from tensoracle_cli.calibration.search import Trial, search
+from tensoracle_cli.calibration.search import search
 
 DENSE = 'model.output("y", layers.linear(model.input("x", "float32", (-1, 16)), "fc"))'
 
@@ -128,12 +128,10 @@ def test_tune_finds_an_overflow_in_fp16(cli):
     assert cli("tune", *arguments, "-o", "policy.toml", "--json", code=None).json["kept"] == ["a"]
 
 
-def test_the_search_prefers_what_reaches_the_output_to_what_looks_bad():
-    reaching = {"loud": 0.0, "quiet": 5.0, "dear": 5.0, "rest": 1.0}
+def test_the_search_keeps_what_does_most_harm_for_its_cost():
+    errors, costs = {"mild": 0.1, "bad": 2.0, "dear": 2.0, "rest": 1.0}, {"mild": 1, "bad": 1, "dear": 8, "rest": 1}
 
-    def attempt(kept):
-        damage = sum(value for name, value in reaching.items() if name not in kept)
-        return Trial(damage <= 6, damage)
+    def passes(kept):
+        return sum(value**2 for name, value in errors.items() if name not in kept) <= 6
 
-    errors, costs = {"loud": 9.0, "quiet": 1.0, "dear": 1.0, "rest": 1.0}, {"loud": 1, "quiet": 1, "dear": 4, "rest": 1}
-    assert search(errors, costs, attempt, 20) == ["quiet"]
+    assert search(errors, costs, passes, 20) == ["bad"]

@@ -1,33 +1,15 @@
 """The verbs under `cache`."""
 
-import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Annotated
 
 from typer import Option
 
 from tensoracle_cli.cli.output import Output
+from tensoracle_cli.cli.quantities import BYTES, SECONDS, quantity
 from tensoracle_cli.cli.reports.document import Document, Line
-from tensoracle_cli.errors import InputError, listing
 
-_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
-_BYTES = {
-    "B": 1,
-    **{f"{letter}B": 1000**power for power, letter in enumerate("KMGT", start=1)},
-    **{f"{letter}iB": 1024**power for power, letter in enumerate("KMGT", start=1)},
-}
 DAMAGE_FOUND = 1
-
-
-def _quantity(flag: str, text: str | None, units: Mapping[str, int]) -> int | None:
-    if text is None:
-        return None
-    found = re.fullmatch(r"(\d{1,18}(?:\.\d{1,9})?) ?([a-z]*)", text.strip().lower())
-    factors = {unit.lower(): factor for unit, factor in units.items()}
-    # A bare number is bytes, but could be any unit of time.
-    if found and (found[2] in factors or (not found[2] and (units is _BYTES or float(found[1]) == 0))):
-        return int(float(found[1]) * factors.get(found[2], 1))
-    raise InputError(f"{flag} takes a number and a unit, not {text!r}", hint=f"The units are: {listing(units)}.")
 
 
 def ls(*, out: Output) -> None:
@@ -55,7 +37,7 @@ def prune(
     from tensoracle_cli.cache import maintenance
     from tensoracle_cli.cli.reports import entries
 
-    age, size = _quantity("--unused-for", unused_for, _SECONDS), _quantity("--max-size", max_size, _BYTES)
+    age, size = quantity("--unused-for", unused_for, SECONDS), quantity("--max-size", max_size, BYTES)
     pruned = maintenance.prune(unused_for=age, max_bytes=size, everything=everything, dry_run=dry_run)
     out.show(entries.pruned_json(pruned), lambda: entries.pruned_document(pruned))
 

@@ -8,6 +8,9 @@ from typer import Argument, Option
 
 from tensoracle_cli.cli import options
 from tensoracle_cli.cli.output import Output
+from tensoracle_cli.cli.quantities import SECONDS, quantity
+from tensoracle_cli.cli.supervisor import INTERRUPTED
+from tensoracle_cli.clock import Clock
 from tensoracle_cli.errors import InputError, UnsupportedError
 
 if TYPE_CHECKING:
@@ -225,7 +228,8 @@ def tune(
     samples: options.Samples = None,
     *,
     limits: "Limits",
-    trials: Annotated[int, Option(min=2, metavar="N", help="About how many guesses to evaluate.")] = 100,
+    trials: Annotated[int, Option(min=2, metavar="N", help="About the most guesses to evaluate.")] = 100,
+    time_limit: options.TimeLimit = None,
     device: options.Device = "auto",
     rounding: options.Rounding = "fused",
     out: Output,
@@ -236,9 +240,10 @@ def tune(
     from tensoracle_cli.workflows.tune import tune
 
     (parsed,), data = options.all_parsed([precision]), open_data(inputs or (), samples, out)
-    tuned = tune(source, parsed, data, limits, output, device, rounding, trials, out)
+    clock = Clock(quantity("--time-limit", time_limit, SECONDS), out)
+    tuned = tune(source, parsed, data, limits, output, device, rounding, trials, clock)
     out.show(verdicts.tuned_json(tuned), lambda: verdicts.tuned_document(tuned))
-    return _gate(tuned.passed, limits, out)
+    return INTERRUPTED if clock.is_interrupted else _gate(tuned.passed, limits, out)
 
 
 def bench(

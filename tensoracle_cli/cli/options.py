@@ -65,6 +65,9 @@ Rounding = Annotated[
     Literal["fused", "strict"],
     Option(help="Where the oracle rounds: where a narrow value must exist, or after every layer."),
 ]
+TimeLimit = Annotated[
+    str | None, Option(metavar="TIME", help="Stop the search then, such as at 10m, and keep its best.")
+]
 JUnit = Annotated[Path | None, Option("--junit", metavar="FILE", help="Also write a JUnit XML report.")]
 Markdown = Annotated[Path | None, Option("--markdown", metavar="FILE", help="Also write a Markdown report.")]
 Html = Annotated[

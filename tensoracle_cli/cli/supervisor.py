@@ -62,10 +62,14 @@ def supervised(work: Callable[[], int]) -> int:
 
 def _wait(child: int, descriptor: int, stops: set[signal.Signals], started: float) -> tuple[int | None, int]:
     """The signal that came, or else the child's exit code, which is negative for a signal."""
-    next_line = time.monotonic() + FIRST_LINE_AFTER
+    next_line, was_interrupted = time.monotonic() + FIRST_LINE_AFTER, False
     while True:
         came = signal.sigtimedwait({*stops, signal.SIGCHLD}, max(next_line - time.monotonic(), 0.05))
-        if came and came.si_signo in stops:
+        if came and came.si_signo == signal.SIGINT and not was_interrupted and _takes_ctrl_c(descriptor):
+            was_interrupted = True
+            os.kill(child, signal.SIGINT)
+            print("stopping, and keeping the best so far; Ctrl-C again stops at once", file=sys.stderr)
+        elif came and came.si_signo in stops:
             return came.si_signo, 0
         ended, status = os.waitpid(child, os.WNOHANG)
         if ended:
@@ -74,6 +78,13 @@ def _wait(child: int, descriptor: int, stops: set[signal.Signals], started: floa
             with suppress(ValueError):
                 _say_progress(activity.State.read(descriptor), time.monotonic() - started)
                 next_line = time.monotonic() + LINES_EVERY
+
+
+def _takes_ctrl_c(descriptor: int) -> bool:
+    for _ in range(10):
+        with suppress(ValueError):
+            return bool(activity.State.read(descriptor).takes_ctrl_c)
+    return False
 
 
 def _say_progress(state: activity.State, seconds: float) -> None:

@@ -63,6 +63,14 @@ class Limit:
     def options(self) -> dict[str, Any]:
         return {name: value for name in ("mask", *_SWITCHES) if (value := getattr(self, name)) is not None}
 
+    def tightened(self, factor: float) -> "Limit":
+        """For errors of this share of the size. A cosine's and KL's distance from perfect goes by its square."""
+        bounds = {}
+        for name, value in self.given().items():
+            share = factor if name in ("atol", "rtol", "max_rel_l2") else factor**2
+            bounds[name] = 1 - (1 - value) * share if name.startswith("min_") else value * share
+        return Limit.of(bounds | self.options())
+
     def __bool__(self) -> bool:
         return bool(self.given())
 
@@ -85,6 +93,10 @@ class Limits:
             for limit in (self.tables.get((scope, name), Limit()) for name in (None, *globs, output)):
                 merged |= limit.given() | limit.options()
         return Limit.of(merged | self.flags.given() | self.flags.options())
+
+    def tightened(self, factor: float) -> "Limits":
+        tables = {key: limit.tightened(factor) for key, limit in self.tables.items()}
+        return Limits(tables, self.flags.tightened(factor), self.path)
 
     @property
     def precisions(self) -> list[str]:

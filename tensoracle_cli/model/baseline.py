@@ -1,5 +1,6 @@
 """What the verbs that judge a precision share: the fp32 network, the batches, and what to hold results against."""
 
+import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from itertools import islice
@@ -55,6 +56,13 @@ class Baseline:
     @cached_property
     def graph(self) -> Graph:
         return widened(self.plain.graph) if self.is_as_written else self.plain.graph
+
+    def on(self, data: Data) -> "Baseline":
+        """The same model, on some of the samples."""
+        other = copy.copy(self)
+        other.data = data
+        vars(other).pop("exact", None)
+        return other
 
     def at(self, precision: AnyPrecision | None, model: Model | None = None) -> Variant:
         """A variant to hold against this baseline. `model` is its own, under other rules."""

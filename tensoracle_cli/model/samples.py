@@ -39,6 +39,12 @@ class Data:
     def names(self) -> list[str]:
         return [batch[0][1].path.name for batch in self.batches]
 
+    def split(self) -> tuple["Data", "Data"]:
+        """Those to fit and tune on, and every third to judge on."""
+        judged = range(min(2, len(self.batches) - 1), len(self.batches), 3)
+        parts = ([batch for at, batch in enumerate(self.batches) if (at in judged) == side] for side in (False, True))
+        return Data(next(parts), self.from_samples), Data(next(parts), self.from_samples)
+
     def load(self, index: int, name: str, inputs: Collection[str]) -> Array:
         """One input of one batch, as it is stored."""
         return _bound(self.batches[index], inputs)[name].load()

@@ -65,6 +65,4 @@ def _properties(owner: Any, known: set[str]) -> dict[str, str]:
 
 
 def _plain(value: Any) -> str:
-    if isinstance(value, np.ndarray):
-        return f"{value.dtype} {digest.of_bytes(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)}"
-    return repr(value)
+    return digest.of_array(value) if isinstance(value, np.ndarray) else repr(value)

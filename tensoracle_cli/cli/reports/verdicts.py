@@ -201,7 +201,22 @@ def checked_document(checked: "Checked") -> Document:
 def tuned_json(tuned: "Tuned") -> dict[str, Any]:
     found = {"passed": tuned.passed, "device": tuned.device.kind, "precision": str(tuned.row.precision)}
     kept = {"kept": tuned.kept, "kept_in": str(tuned.kept_in)}
-    return found | {"policy": tuned.policy, "trials": tuned.trials} | kept | _row_json(tuned.row)
+    held = tuned.held_out
+    kept_apart = held and {"samples": held.samples, "passed": held.passed, "outputs": say.outputs_json(held.verdicts)}
+    search = {"trials": tuned.trials, "held_out": kept_apart, "stopped_early": tuned.stopped_early}
+    return found | {"policy": tuned.policy} | search | kept | _row_json(tuned.row)
+
+
+def _search_lines(tuned: "Tuned") -> Iterator[Line]:
+    if tuned.stopped_early:
+        yield Line("The search was stopped before its end.")
+    if held := tuned.held_out:
+        for name, verdict in held.verdicts.items():
+            yield Line(f"On {counted(held.samples, 'held-out sample')}, {name}: {say.summary(verdict)}")
+        if not held.passed:
+            yield Line("That failed, so it was tuned again on all of them. Expect other data to fail likewise.", "bad")
+    elif tuned.kept:
+        yield Line("No data was held out, so these figures flatter it. Give --samples three files or more.", "quiet")
 
 
 def tuned_document(tuned: "Tuned") -> Document:
@@ -211,9 +226,11 @@ def tuned_document(tuned: "Tuned") -> Document:
         _rows_table([row], on_gpu),
         *_row_lines(row),
     ]
+    blocks += _search_lines(tuned)
     if tuned.kept is None:
+        why = f"Nothing meets the limits with any layer left in {row.precision}."
         blocks.append(
-            Line(f"Nothing meets the limits with any layer left in {row.precision}. No policy was written.", "bad")
+            Line(f"{'Nothing had passed by then.' if tuned.stopped_early else why} No policy was written.", "bad")
         )
         return Document("tensoracle tune", blocks)
     kept = f"{counted(len(tuned.kept), 'layer')} kept in {tuned.kept_in}{':' if tuned.kept else '.'}"

@@ -1,0 +1,112 @@
+"""The search that `tune` and `optimize` share. Each guess is a Graph from the real passes, evaluated on the oracle."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from itertools import count
+
+from tensoracle_cli.calibration.search import search
+from tensoracle_cli.clock import Clock
+from tensoracle_cli.comparison.limits import Limits
+from tensoracle_cli.comparison.verdict import Verdict, overall
+from tensoracle_cli.ir.graph import Node
+from tensoracle_cli.ir.precision import FP32, AnyPrecision, Precision
+from tensoracle_cli.model.baseline import Baseline
+from tensoracle_cli.model.model import Variant
+from tensoracle_cli.oracle.blame import Blame, add_blame
+from tensoracle_cli.oracle.reach import reaches
+from tensoracle_cli.oracle.reuse import Memory, ReusingOracle
+from tensoracle_cli.passes.policy import Rule, owner
+
+Rules = tuple[Rule, ...]
+_REACH_RUNS = 16
+
+
+def rules_for(kept: Iterable[str], precision: Precision) -> Rules:
+    return tuple(Rule(name, precision) for name in kept)
+
+
+class Trials:
+    """Of one precision on one set of samples."""
+
+    def __init__(self, baseline: Baseline, precision: AnyPrecision, rounding: str, clock: Clock) -> None:
+        self.baseline, self.precision, self._rounding, self._clock = baseline, precision, rounding, clock
+        self.count = 0
+        self.best: tuple[list[str], Precision] | None = (
+            None  # Of the last search so far: the layers, and what they are kept in.
+        )
+        self._memory = Memory()
+        self._errors: dict[Rules, dict[str, float]] = {}
+
+    def variant(self, rules: Rules) -> Variant:
+        return self.baseline.at(self.precision, self.baseline.model.holding(rules) if rules else None)
+
+    def judge(self, rules: Rules, limits: Limits) -> tuple[bool, dict[str, Verdict]]:
+        self._clock.check()
+        self.count += 1
+        baseline, graph, numbers = self.baseline, self.variant(rules).graph, count()
+        oracle = ReusingOracle(graph, self._rounding, self._memory)
+        outputs = baseline.outputs_of(lambda batch: oracle.run(next(numbers), batch))
+        verdicts = baseline.tally(outputs, baseline.exact, limits, self.precision)
+        passed = bool(overall(verdict.passed for verdict in verdicts.values()))
+        if passed and oracle.first_overflow():
+            passed = not baseline.overflow_matters(graph, self._rounding, outputs)
+        return passed, verdicts
+
+    def widen(self, base: Rules, wide: Precision, limits: Limits, budget: int, task: str) -> list[str] | None:
+        """Few layers to keep in `wide`, beside what `base` holds, for a precision that fails as it is."""
+        errors, costs = self._candidates(base, wide, budget)
+        start, lowest, self.best = self.count, math.inf, None
+
+        def passes(kept: frozenset[str]) -> bool:
+            nonlocal lowest
+            self._clock.progress(task, min(self.count - start, budget - 1), budget)
+            passed = bool(kept or base) and self.judge((*base, *rules_for(sorted(kept), wide)), limits)[0]
+            if passed and len(kept) < len(errors) and (cost := sum(costs[name] for name in kept)) < lowest:
+                lowest, self.best = cost, (self.in_order(kept), wide)
+            return passed
+
+        try:
+            kept = search(errors, costs, passes, budget)
+        finally:
+            self._clock.progress(task, budget, budget)
+        placement = None if kept is None else self.variant((*base, *rules_for(kept, wide))).placement
+        if kept is None or not (placement and placement.precision in placement.precisions.values()):
+            self.best = None
+            return None
+        return self.in_order(kept)
+
+    def in_order(self, names: Iterable[str]) -> list[str]:
+        places = {owner(node.name): -at for at, node in enumerate(reversed(self.baseline.graph.as_added))}
+        return sorted(names, key=places.__getitem__)
+
+    def _candidates(self, base: Rules, wide: Precision, budget: int) -> tuple[dict[str, float], dict[str, float]]:
+        """The error and the cost of each layer that is narrower than `wide`, with the layers that belong to it."""
+        variant = self.variant(base)
+        placement, counts = variant.placement, self.baseline.model.multiplications(variant.definition)
+        assert placement
+        if base not in self._errors:
+            self._errors[base] = self._reaching(variant, min(_REACH_RUNS, budget // 2))
+        among: Sequence[Precision] = [placement.precision, *[placement.precision.unquantized] * (wide == FP32)]
+        errors: dict[str, float] = defaultdict(float)
+        # Keeping a layer with no weights is nearly free, but a short policy is better than a long one.
+        costs: dict[str, float] = defaultdict(lambda: max(1.0, 1e-3 * sum(counts.values())))
+        for node in placement.plain.as_added:
+            if placement.of(node) in among:
+                name = owner(node.name)
+                errors[name] = math.hypot(errors[name], self._errors[base].get(node.name, 0.0))
+                costs[name] += counts.get(node, 0)
+        return errors, costs
+
+    def _reaching(self, variant: Variant, runs: int) -> dict[str, float]:
+        """On the first batch. A layer's own error says little of how much of it reaches the outputs."""
+        pairing, blames, batch = (
+            self.baseline.pairing(variant, self._rounding),
+            dict[Node, Blame](),
+            self.baseline.batch(0),
+        )
+        add_blame(blames, pairing, batch, self._clock.check)
+        first = next((node for node, blame in blames.items() if blame.breaks), None)
+        own = {node: blame.local.relative for node, blame in blames.items()}
+        found = reaches(pairing, own, batch, runs, self._clock.check)
+        return {pairing.as_written(n).name: math.inf if n is first else min(found[n].error, 1e6) for n in blames}
