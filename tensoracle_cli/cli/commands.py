@@ -246,6 +246,34 @@ def tune(
     return INTERRUPTED if clock.is_interrupted else _gate(tuned.passed, limits, out)
 
 
+def optimize(
+    source: "Source",
+    output: Annotated[Path, options.output_option("DIR", "The folder for the plan, model.onnx and the report.")],
+    samples: options.Samples = None,
+    precisions: Annotated[
+        list[str] | None, options.precision_option("What to try beside fp32 and fp16. Repeatable. [default: all]")
+    ] = None,
+    *,
+    limits: "Limits",
+    time_limit: options.TimeLimit = None,
+    device: options.Device = "auto",
+    out: Output,
+) -> int:
+    """Find the fastest plan that meets the limits."""
+    from tensoracle_cli.cli.reports import choices, html
+    from tensoracle_cli.files import write_whole
+    from tensoracle_cli.model.samples import open_data
+    from tensoracle_cli.workflows.optimize import REPORT, optimize
+
+    clock, data = Clock(quantity("--time-limit", time_limit, SECONDS), out), open_data((), samples, out)
+    result = optimize(source, options.all_parsed(precisions), data, limits, output, device, clock)
+    assert samples
+    gate = choices.gate_command(result, samples, limits)
+    write_whole(output / REPORT, html.render(choices.optimized_document(result, gate)).encode())
+    out.show(choices.optimized_json(result, gate), lambda: choices.optimized_document(result, gate))
+    return INTERRUPTED if clock.is_interrupted else 0 if result.chosen else OUTSIDE_THE_LIMITS
+
+
 def bench(
     source: "Source",
     precisions: options.Precisions = None,
@@ -319,5 +347,5 @@ def example(
 
 COMMANDS: dict[str, Callable[..., int | None]] = {
     function.__name__: function
-    for function in (build, export, run, compare, check, explain, calibrate, tune, bench, inspect, example)
+    for function in (optimize, build, export, run, compare, check, explain, calibrate, tune, bench, inspect, example)
 }

@@ -35,11 +35,14 @@ class Trials:
         self.best: tuple[list[str], Precision] | None = (
             None  # Of the last search so far: the layers, and what they are kept in.
         )
-        self._memory = Memory()
+        self._memory, self._worst = Memory(), 0
+        self._last: tuple[Rules, Variant] | None = None
         self._errors: dict[Rules, dict[str, float]] = {}
 
     def variant(self, rules: Rules) -> Variant:
-        return self.baseline.at(self.precision, self.baseline.model.holding(rules) if rules else None)
+        if not self._last or self._last[0] != rules:
+            self._last = rules, self.baseline.at(self.precision, self.baseline.model.holding(rules) if rules else None)
+        return self._last[1]
 
     def judge(self, rules: Rules, limits: Limits) -> tuple[bool, dict[str, Verdict]]:
         self._clock.check()
@@ -49,6 +52,8 @@ class Trials:
         outputs = baseline.outputs_of(lambda batch: oracle.run(next(numbers), batch))
         verdicts = baseline.tally(outputs, baseline.exact, limits, self.precision)
         passed = bool(overall(verdict.passed for verdict in verdicts.values()))
+        worst = next((each.worst_sample for each in verdicts.values() if each.passed is False), None)
+        self._worst = baseline.data.names.index(worst) if worst else self._worst
         if passed and oracle.first_overflow():
             passed = not baseline.overflow_matters(graph, self._rounding, outputs)
         return passed, verdicts
@@ -99,11 +104,11 @@ class Trials:
         return errors, costs
 
     def _reaching(self, variant: Variant, runs: int) -> dict[str, float]:
-        """On the first batch. A layer's own error says little of how much of it reaches the outputs."""
+        """On the sample that last failed worst. A layer's own error says little of what reaches the outputs."""
         pairing, blames, batch = (
             self.baseline.pairing(variant, self._rounding),
             dict[Node, Blame](),
-            self.baseline.batch(0),
+            self.baseline.batch(self._worst),
         )
         add_blame(blames, pairing, batch, self._clock.check)
         first = next((node for node, blame in blames.items() if blame.breaks), None)

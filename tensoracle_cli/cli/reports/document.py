@@ -6,7 +6,14 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 Tone = Literal["plain", "good", "bad", "quiet"]
-TONES: dict[str, Tone] = {"passed": "good", "failed": "bad", "error": "bad", "skipped": "quiet", "reported": "quiet"}
+TONES: dict[str, Tone] = {
+    "chosen": "good",
+    "passed": "good",
+    "failed": "bad",
+    "error": "bad",
+    "skipped": "quiet",
+    "reported": "quiet",
+}
 
 
 class Line(NamedTuple):

@@ -89,11 +89,15 @@ def samples_lines(label: str, verdict: Verdict) -> Iterator[Line]:
 
 
 def summary(verdict: Verdict) -> str:
+    return "; ".join(filter(None, (in_figures(verdict), _worst(verdict))))
+
+
+def in_figures(verdict: Verdict) -> str:
     figures = verdict.comparison
     errors = [f"max abs {figure(figures.max_absolute_error)}", f"rel L2 {figure(figures.relative_l2_error)}"]
     errors += [f"cosine {cosine(figures.cosine_similarity)}"]
     errors += [f"{metric.title} {row_figure(verdict, metric)}" for metric in limited_row_metrics([verdict])]
-    return "; ".join(filter(None, (", ".join(errors), _worst(verdict))))
+    return ", ".join(errors)
 
 
 def histogram(title: str, verdict: Verdict) -> Plot:

@@ -212,7 +212,7 @@ def _search_lines(tuned: "Tuned") -> Iterator[Line]:
         yield Line("The search was stopped before its end.")
     if held := tuned.held_out:
         for name, verdict in held.verdicts.items():
-            yield Line(f"On {counted(held.samples, 'held-out sample')}, {name}: {say.summary(verdict)}")
+            yield Line(f"On {counted(held.samples, 'held-out sample')}, {name}: {say.in_figures(verdict)}")
         if not held.passed:
             yield Line("That failed, so it was tuned again on all of them. Expect other data to fail likewise.", "bad")
     elif tuned.kept:

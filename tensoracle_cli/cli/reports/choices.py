@@ -1,0 +1,141 @@
+"""What `optimize` says."""
+
+import shlex
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tensoracle_cli.cli.reports import outputs as say
+from tensoracle_cli.cli.reports.document import Column, Document, Line, Plot, Table, counted, figure, size
+from tensoracle_cli.comparison.limits import Limits
+from tensoracle_cli.ir.precision import FP16, FP32
+
+if TYPE_CHECKING:
+    from tensoracle_cli.model.candidates import Candidate
+    from tensoracle_cli.workflows.optimize import Optimized
+
+
+def gate_command(result: "Optimized", samples: Path, limits: Limits) -> str | None:
+    words = [
+        "tensoracle",
+        "check",
+        result.source.recipe,
+        *result.source.weights,
+        *result.arguments,
+        "--samples",
+        samples,
+    ]
+    words += ["--limits", limits.path] if limits.path else []
+    for name, value in (limits.flags.given() | limits.flags.options()).items():
+        words += [f"--{name.replace('_', '-')}", *([] if value is True else [value])]
+    words += ["--device", "gpu"] if result.device.kind == "gpu" else []
+    return shlex.join(map(str, words)) if result.chosen else None
+
+
+def _gain(result: "Optimized", candidate: "Candidate") -> float | None:
+    fp16 = next((each.gpu_ms for each in result.candidates if each.precision == FP16), None)
+    return fp16 / candidate.gpu_ms if fp16 and candidate.gpu_ms else None
+
+
+def _status(result: "Optimized", candidate: "Candidate") -> str:
+    return (
+        "chosen"
+        if candidate is result.chosen
+        else "passed"
+        if candidate.passed
+        else "failed"
+        if candidate.judged
+        else "skipped"
+    )
+
+
+def _candidate_json(result: "Optimized", candidate: "Candidate") -> dict[str, Any]:
+    return {
+        "precision": str(candidate.precision),
+        "status": _status(result, candidate),
+        "reason": candidate.reason,
+        "fitted": candidate.scales is not None,
+        "kept": {pattern: str(precision) for pattern, precision in candidate.rules},
+        "predicted": say.outputs_json(candidate.verdicts),
+        "measured": say.outputs_json(candidate.confirmed.measured if candidate.confirmed else None),
+        "narrow_share": candidate.shares.narrow,
+        "quantized_share": candidate.shares.quantized,
+        "weight_bytes": candidate.weight_bytes or None,
+        "gpu_ms": candidate.gpu_ms,
+        "speedup_over_fp16": _gain(result, candidate),
+    }
+
+
+def optimized_json(result: "Optimized", gate: str | None) -> dict[str, Any]:
+    more = {"arguments": result.arguments, "key": result.key}
+    return {
+        "passed": result.chosen is not None,
+        "device": result.device.kind,
+        "speed_measured": result.device.kind == "gpu",
+        "stopped_early": result.stopped_early,
+        "samples": {"seen": result.seen, "held_out": result.held_out},
+        "chosen": result.chosen and _candidate_json(result, result.chosen) | more,
+        "candidates": [_candidate_json(result, each) for each in result.candidates],
+        "files": [result.folder / name for name in result.files],
+        "gate": gate,
+    }
+
+
+def optimized_document(result: "Optimized", gate: str | None) -> Document:
+    on_gpu = result.device.kind == "gpu"
+    cost = Column("GPU ms" if on_gpu else "weights", numeric=True)
+    columns = [
+        Column("precision", unbroken=True),
+        Column("widened", numeric=True),
+        Column("under 16 bits", numeric=True),
+    ]
+    columns += [Column("rel L2", numeric=True), cost, Column("verdict", is_verdict=True)]
+    rows = [
+        [
+            f"{each.precision}{', fitted' if each.scales else ''}",
+            str(len(each.rules) or "-"),
+            f"{each.shares.quantized or 0:.0%}" if each.judged else "-",
+            figure(each.error),
+            figure(each.gpu_ms) if on_gpu else size(each.weight_bytes) if each.weight_bytes else "-",
+            _status(result, each),
+        ]
+        for each in result.candidates
+    ]
+    heading = f"Errors against fp32 on {counted(result.held_out, 'held-out sample')}, on {result.device.description}."
+    reasons = [Line(f"{each.precision}: {each.reason}.", "quiet") for each in result.candidates if each.reason]
+    points = [
+        (str(each.precision), x, each.error)
+        for each in result.candidates
+        if each.error is not None and (x := each.gpu_ms if on_gpu else each.weight_bytes / 2**20)
+    ]
+    title, axis = ("latency", "GPU ms") if on_gpu else ("size", "MiB of weights")
+    return Document(
+        f"tensoracle optimize: {result.source.recipe.name}",
+        [Line(heading), Table(columns, rows), *reasons, *_ending(result, gate)],
+        [Plot("scatter", f"Error against {title}", points, axis, "relative L2 error")],
+    )
+
+
+def _ending(result: "Optimized", gate: str | None) -> Iterator[Line]:
+    if result.stopped_early:
+        yield Line("The search was stopped before its end, so this is the best so far.")
+    yield Line(f"Wrote {', '.join(result.files)} in {result.folder}.")
+    if not (chosen := result.chosen):
+        yield Line("Nothing meets the limits, not even fp32.", "bad")
+        return
+    is_alone = (
+        chosen.precision == FP32 and not result.stopped_early and sum(each.passed for each in result.candidates) == 1
+    )
+    widened = f", with {counted(len(chosen.rules), 'layer')} widened" if chosen.rules else ""
+    yield Line("Only fp32 meets the limits." if is_alone else f"Chose {chosen.precision}{widened}.", "good")
+    for name, verdict in chosen.judged.items():
+        if verdict.limit:
+            yield Line(f"  {name}, held out: {say.in_figures(verdict)}")
+    if result.device.kind != "gpu":
+        yield Line("  Speed was not measured: the choice went by the share of narrow arithmetic, and by size.")
+    elif gain := _gain(result, chosen):
+        yield Line(f"  {figure(chosen.gpu_ms)} ms, {gain:.2f} times as fast as fp16.")
+    else:
+        yield Line(f"  {figure(chosen.gpu_ms)} ms. fp16 did not pass, so it was not timed.")
+    yield Line("To gate it in CI:")
+    yield Line(f"  {gate}")

@@ -1,0 +1,170 @@
+"""`optimize`, and what `tune` shares with it: held-out samples, a time limit, and Ctrl-C."""
+
+import json
+import os
+import shlex
+import signal
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import random_graphs
+from helpers import normal, recipe, start
+from tensoracle_cli.clock import Clock
+from tensoracle_cli.comparison.limits import Limit, Limits
+from tensoracle_cli.comparison.tally import tally
+from tensoracle_cli.events import Listener
+from tensoracle_cli.model.baseline import Baseline
+from tensoracle_cli.model.candidates import Candidate
+from tensoracle_cli.model.samples import open_data
+from tensoracle_cli.model.source import Source
+from tensoracle_cli.model.trials import Trials, rules_for
+from tensoracle_cli.oracle.evaluate import Oracle
+from tensoracle_cli.oracle.reuse import Memory, ReusingOracle
+from tensoracle_cli.passes.formats import PRECISIONS
+from tensoracle_cli.workflows.optimize import pick
+
+# fc2 takes the difference of two large channels, which neither a scale nor smoothing can mend.
+BODY = """
+    x = model.input("x", "float32", (-1, 32))
+    for index in range(4):
+        common = layers.take(x, [0], 1) * np.float32([15] * 32) if index == 2 else 0
+        x = layers.linear(x + common, f"fc{index}")
+    model.output("y", x)
+"""
+SAMPLES = ("--samples", "samples")
+
+
+def model(head="", body=BODY):
+    turn = np.linalg.qr(normal(32, 32))[0]
+    weights = {f"fc{index}__weight": turn - (index == 2) * turn.mean(1, keepdims=True) for index in range(4)}
+    os.makedirs("samples", exist_ok=True)
+    for index in range(6):
+        np.savez(f"samples/{index}.npz", x=normal(60 + index, 32))
+    return recipe(body, head=head, **weights)
+
+
+def optimized(cli, *arguments, code=0):
+    return cli("optimize", *model(), *SAMPLES, "-o", "out", *arguments, "--json", code=code).json
+
+
+def test_it_widens_the_layer_that_matters_and_leaves_all_that_is_needed(cli):
+    os.mkdir("out")
+    Path("out/notes.txt").write_text("mine")
+    result = optimized(cli, "--max-rel-l2", 0.025, "-p", "int8row-fp16", "-p", "int4-fp16")
+    chosen = result["chosen"]
+    assert (chosen["precision"], chosen["kept"], chosen["quantized_share"]) == ("int8row-fp16", {"fc2": "fp16"}, 0.75)
+    assert result["samples"] == {"seen": 4, "held_out": 2} and result["speed_measured"] is False
+    assert all(each["reason"] for each in result["candidates"] if each["status"] != "chosen")
+    assert sorted(os.listdir("out")) == sorted(["notes.txt", *map(os.path.basename, result["files"])])
+    assert {"model.plan", "model.onnx", "policy.toml", "scales.safetensors", "report.html"} <= set(os.listdir("out"))
+    assert not list(Path().glob(".*"))
+
+    source = ("recipe.py", "weights.safetensors", *chosen["arguments"])
+    built = cli("build", *source, "--json").json
+    assert (built["cache"], built["key"]) == ("hit", chosen["key"])
+    assert Path(built["plan"]).read_bytes() == Path("out/model.plan").read_bytes()
+    assert "warning" not in cli(*shlex.split(result["gate"])[1:]).err
+    for index in (0, 1, 3, 4):
+        os.remove(f"samples/{index}.npz")
+    for arguments in (source, ("out/model.onnx",)):
+        (row,) = cli("check", *arguments, *SAMPLES, "--json").json["precisions"].values()
+        errors = [each["predicted"]["y"]["relative_l2_error"] for each in (row, chosen)]
+        assert errors[0] == pytest.approx(errors[1], rel=1e-6 if arguments is source else 0.5)
+
+
+def test_it_says_when_only_fp32_passes_and_that_speed_was_not_measured(cli):
+    said = cli("optimize", *model(), *SAMPLES, "--max-rel-l2", 1e-6, "-p", "bf16", "-o", "out").out
+    assert "Only fp32 meets the limits" in said and "Speed was not measured" in said
+    assert said.splitlines()[-1].strip().startswith("tensoracle check recipe.py weights.safetensors --precision fp32")
+
+
+def test_where_nothing_passes_it_is_exit_1_and_there_is_only_a_report(cli):
+    source = model(body='model.output("y", layers.sqrt(model.input("x", "float32", (-1, 32))))')
+    result = cli("optimize", *source, *SAMPLES, "--atol", 1, "-o", "out", "--json", code=1).json
+    assert result["chosen"] is None and os.listdir("out") == ["report.html"]
+
+
+def test_it_says_what_it_needs(cli):
+    source = model()
+    assert "needs a limit" in cli("optimize", *source, *SAMPLES, "-o", "out", code=2).err
+    assert "is a file" in cli("optimize", *source, *SAMPLES, "--atol", 1, "-o", "recipe.py", code=2).err
+    cli("optimize", *source, *SAMPLES, "--atol", 1, "--time-limit", "soon", "-o", "out", code=2)
+    for index in range(1, 6):
+        os.remove(f"samples/{index}.npz")
+    for data in (SAMPLES, ()):
+        assert "at least two samples" in cli("optimize", *source, *data, "--atol", 1, "-o", "out", code=2).err
+    assert not Path("out").exists()
+
+
+def test_at_the_time_limit_the_best_so_far_is_written(cli):
+    result = optimized(cli, "--max-rel-l2", 0.5, "--time-limit", "0s")
+    assert result["stopped_early"] and result["chosen"]["precision"] == "fp32" and Path("out/model.plan").exists()
+    line = ("tune", *model(), *SAMPLES, "-p", "int8row", "--max-rel-l2", 0.025, "-o", "policy.toml", "--json")
+    assert cli(*line, "--time-limit", "0s", code=1).json["stopped_early"]
+    tuned = cli(*line).json
+    assert tuned["kept"] == ["fc2"] and tuned["held_out"]["passed"] and tuned["held_out"]["samples"] == 2
+
+
+@pytest.mark.parametrize("presses", [1, 2])
+def test_a_first_ctrl_c_keeps_the_best_and_a_second_stops_at_once(presses):
+    """The recipe is run again once it is fitted, and waits there."""
+    pause = """
+    if glob.glob(".optimize*/*.safetensors") and not os.path.exists("go"):
+        print("waiting", flush=True)
+        while not os.path.exists("go"): time.sleep(0.02)"""
+    source = model("import glob, os, time", pause + BODY)
+    process = start("optimize", *source, *SAMPLES, "--max-rel-l2", 0.025, "-o", "out", "--json")
+    assert "waiting\n" in iter(process.stderr.readline, "")
+    os.killpg(process.pid, signal.SIGINT)
+    assert any(line.startswith("stopping") for line in iter(process.stderr.readline, ""))
+    os.killpg(process.pid, signal.SIGINT) if presses == 2 else Path("go").touch()
+    said = process.communicate()[0]
+    assert process.returncode == 130 and not list(Path().glob(".*")) and Path("out").exists() == (presses == 1)
+    assert presses == 2 or json.loads(said)["chosen"]["precision"] == "fp16"
+
+
+@given(st.lists(st.tuples(st.floats(0.5, 2), st.floats(0.01, 0.1)), min_size=1, max_size=6))
+def test_no_plan_is_picked_that_is_slower_than_a_more_accurate_one(figures):
+    limits = Limits(flags=Limit(atol=1))
+    candidates = [
+        Candidate(
+            PRECISIONS["fp16"], gpu_ms=ms, verdicts=tally([{"y": np.ones(1) + error}], [{"y": np.ones(1)}], limits)
+        )
+        for ms, error in figures
+    ]
+    chosen = pick(candidates)
+    assert not any(each.error < chosen.error and each.gpu_ms <= chosen.gpu_ms for each in candidates)
+    assert chosen.gpu_ms <= 1.02 * min(ms for ms, _ in figures)
+
+
+def test_reusing_another_variants_values_changes_no_result():
+    @settings(max_examples=12)
+    @given(random_graphs.programs, st.lists(st.sets(st.integers(0, 40), max_size=3), min_size=2, max_size=3))
+    def check(program, choices):
+        files, data = random_graphs.written(program)
+        baseline = Baseline(Source(Path(files[0]), (Path(files[1]),)), open_data(data[1:]), Listener())
+        trials, memory = Trials(baseline, PRECISIONS["int8row-fp16"], "fused", Clock(None, Listener())), Memory()
+        names = [node.name for node in baseline.graph.nodes if node.outputs and not baseline.graph.is_constant(node)]
+        for chosen in choices:
+            graph = trials.variant(rules_for([names[at % len(names)] for at in chosen], PRECISIONS["fp32"])).graph
+            reusing = ReusingOracle(graph, "fused", memory)
+            for number in (0, 1):
+                batch = {"x": baseline.batch(0)["x"] + number}
+                np.testing.assert_equal(reusing.run(number, batch), Oracle(graph).run(batch))
+
+    check()
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_each_candidate_that_passes_is_confirmed_and_timed(cli):
+    result = optimized(cli, "--max-rel-l2", 0.025, "-p", "int8row-fp16", "--device", "gpu")
+    assert all(each["gpu_ms"] and each["measured"] for each in result["candidates"]) and result["speed_measured"]
+    assert result["chosen"]["gpu_ms"] <= 1.02 * min(each["gpu_ms"] for each in result["candidates"])
+    assert (
+        "x=60x32:65x32:65x32" in result["chosen"]["arguments"]
+        and "cache miss" not in cli(*shlex.split(result["gate"])[1:]).err
+    )
