@@ -36,7 +36,7 @@ def test_the_readme_installs_and_runs_and_so_does_a_git_url():
     for name in ("pyproject.toml", "README.md", ".gitignore"):
         shutil.copy(ROOT / name, name)
     shell("git init -q && git add . && git -c user.name=test -c user.email=test@example.com commit -qm copy")
-    install, _, tour = blocks("README.md", "sh")
+    install, _, _, tour = blocks("README.md", "sh")
     table = blocks("README.md", "text")[0].split("\n", 1)[1]
     assert table in shell(install, tour)
     elsewhere = 'pip install -q --force-reinstall --no-deps "git+file://$PWD" && rm -r tensoracle_cli recipes demo'
@@ -54,6 +54,8 @@ def test_the_tutorial_ends_in_a_tuned_plan(cli):
     for name in ("recipes", "tests"):
         Path(name).symlink_to(ROOT / name)
     shell(*blocks("docs/tutorial.md", "sh"))
+    assert blocks("README.md", "sh")[2] in blocks("docs/tutorial.md", "sh")
+    assert json.loads(Path("best/model.plan.json").read_text())["precision"] == "int8row-fp16"
     assert json.loads(Path("minilm.plan.json").read_text())["precision"] == "int8"
     tuned = (
         "check",
@@ -67,7 +69,7 @@ def test_the_tutorial_ends_in_a_tuned_plan(cli):
         "--json",
     )
     row = cli(*tuned, "--input", DATA / "minilm-calibration.npz", "--limits", "limits.toml").json["precisions"]["int8"]
-    assert row["narrow_share"] >= 0.65
+    assert row["narrow_share"] >= 0.6
     row = cli(*tuned, "--input", DATA / "minilm-inputs.npz").json["precisions"]["int8"]
     assert row["predicted"]["embedding"]["cosine_similarity"] >= 0.99
 

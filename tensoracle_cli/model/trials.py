@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import count
 
+from tensoracle_cli.arrays import Array
 from tensoracle_cli.calibration.search import search
 from tensoracle_cli.clock import Clock
 from tensoracle_cli.comparison.limits import Limits
@@ -19,7 +20,7 @@ from tensoracle_cli.oracle.reuse import Memory, ReusingOracle
 from tensoracle_cli.passes.policy import Rule, owner
 
 Rules = tuple[Rule, ...]
-_REACH_RUNS = 16
+_REACH_RUNS, _REACH_ROWS = 48, 8
 
 
 def rules_for(kept: Iterable[str], precision: Precision) -> Rules:
@@ -35,7 +36,7 @@ class Trials:
         self.best: tuple[list[str], Precision] | None = (
             None  # Of the last search so far: the layers, and what they are kept in.
         )
-        self._memory, self._worst = Memory(), 0
+        self._memory, self._worst, self._has_overflowed = Memory(), 0, False
         self._last: tuple[Rules, Variant] | None = None
         self._errors: dict[Rules, dict[str, float]] = {}
 
@@ -54,6 +55,7 @@ class Trials:
         passed = bool(overall(verdict.passed for verdict in verdicts.values()))
         worst = next((each.worst_sample for each in verdicts.values() if each.passed is False), None)
         self._worst = baseline.data.names.index(worst) if worst else self._worst
+        self._has_overflowed |= bool(oracle.first_overflow())
         if passed and oracle.first_overflow():
             passed = not baseline.overflow_matters(graph, self._rounding, outputs)
         return passed, verdicts
@@ -103,13 +105,17 @@ class Trials:
                 costs[name] += counts.get(node, 0)
         return errors, costs
 
+    def _few_rows(self) -> dict[str, Array]:
+        """Of the sample that last failed worst. They are enough for a ranking, unless the others overflow."""
+        batch, specs = self.baseline.batch(self._worst), self.baseline.graph.io.inputs.values()
+        is_batched = all(spec.shape[:1] == (-1,) for spec in specs) and len(set(map(len, batch.values()))) == 1
+        if not is_batched or self._has_overflowed:
+            return batch
+        return {name: array[:: -(-len(array) // _REACH_ROWS) or 1] for name, array in batch.items()}
+
     def _reaching(self, variant: Variant, runs: int) -> dict[str, float]:
-        """On the sample that last failed worst. A layer's own error says little of what reaches the outputs."""
-        pairing, blames, batch = (
-            self.baseline.pairing(variant, self._rounding),
-            dict[Node, Blame](),
-            self.baseline.batch(self._worst),
-        )
+        """A layer's own error says little of what reaches the outputs."""
+        pairing, blames, batch = self.baseline.pairing(variant, self._rounding), dict[Node, Blame](), self._few_rows()
         add_blame(blames, pairing, batch, self._clock.check)
         first = next((node for node, blame in blames.items() if blame.breaks), None)
         own = {node: blame.local.relative for node, blame in blames.items()}
