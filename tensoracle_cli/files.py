@@ -34,11 +34,15 @@ def unreadable(path: Path, error: OSError) -> InputError:
     return InputError(f"cannot read {path}: {error.strerror or error}")
 
 
-def read_bytes(path: Path, most: int) -> bytes:
+def require_size(path: Path, most: int) -> None:
     require_file(path)
+    if (size := path.stat().st_size) > most:
+        raise InputError(f"{path} has {size:,} bytes; the limit for this kind of file is {most:,}")
+
+
+def read_bytes(path: Path, most: int) -> bytes:
     try:
-        if (size := path.stat().st_size) > most:
-            raise InputError(f"{path} has {size:,} bytes; the limit for this kind of file is {most:,}")
+        require_size(path, most)
         return path.read_bytes()
     except OSError as error:
         raise unreadable(path, error) from None

@@ -234,7 +234,7 @@ def test_the_codes_are_those_of_gptq_as_its_paper_gives_it(seed, depth, dtype):
         expected[:, order[k]] = codes = quantize(left[:, k] / 0.3, dtype)
         left -= np.outer((left[:, k] - codes * np.float64(0.3)) / inverse[k, k], inverse[k])
         inverse = inverse - np.outer(inverse[:, k], inverse[k]) / inverse[k, k]
-    assert np.mean(gptq.compensated_codes(weights, steps, gram, dtype) == expected) > 0.99
+    assert np.mean(gptq.compensated_codes(weights, steps, *gptq.factored(gram), dtype) == expected) > 0.99
 
 
 @given(st.lists(st.integers(0, 1500), min_size=1, max_size=5))

@@ -111,12 +111,14 @@ def test_at_the_time_limit_the_best_so_far_is_written(cli):
 
 @pytest.mark.parametrize("presses", [1, 2])
 def test_a_first_ctrl_c_keeps_the_best_and_a_second_stops_at_once(presses):
-    """The recipe is run again once it is fitted, and waits there."""
-    pause = """
-    if glob.glob(".optimize*/*.safetensors") and not os.path.exists("go"):
-        print("waiting", flush=True)
-        while not os.path.exists("go"): time.sleep(0.02)"""
-    source = model("import glob, os, time", pause + BODY)
+    """The recipe leaves a hook that waits when the fitted scales are first read."""
+    pause = """import glob, os, sys, time
+def pause(event, args):
+    if event == "open" and glob.glob(".optimize*/[!.]*.safetensors") and not os.path.exists("go"):
+        print("waiting", file=sys.stderr, flush=True)
+        while not os.path.exists("go"): time.sleep(0.02)
+sys.addaudithook(pause)"""
+    source = model(pause, BODY)
     process = start("optimize", *source, *SAMPLES, "--max-rel-l2", 0.025, "-o", "out", "--json")
     assert "waiting\n" in iter(process.stderr.readline, "")
     os.killpg(process.pid, signal.SIGINT)

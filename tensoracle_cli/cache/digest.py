@@ -26,11 +26,6 @@ def of_json(value: Any) -> str:
     return of_bytes(json.dumps(value, sort_keys=True, separators=(",", ":")).encode())
 
 
-def of_array(array: Any) -> str:
-    """With its type, and in any order of memory."""
-    return f"{array.dtype} {of_bytes(array.ravel().view('uint8').data)}"
-
-
 def of_file(path: Path, *, remember: bool = True) -> str:
     """Raises OSError. With `remember`, a big file that has not changed since it was hashed is not read."""
     with open(path, "rb", buffering=0) as file:

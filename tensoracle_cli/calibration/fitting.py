@@ -124,13 +124,15 @@ class _Trial:
         return Rounded(quantize(grids.over_blocks(weights, scales, np.divide), self._codes), scales)
 
     def compensated(self, layers: Sequence[Array]) -> list[Rounded]:
-        gram, factors = self._seen.gram, self.factors
-        gram = gram if factors is None else gram * factors * factors[:, None]
-        if (damped := gptq.damped(np.pad(gram, (0, self._depth - len(gram))))) is None:
+        gram = np.pad(self._seen.gram, (0, self._depth - len(self._seen.gram)))  # A copy, for all that follows.
+        if self.factors is not None:
+            gram *= (factors := grids.padded(self.factors, self._depth))
+            gram *= factors[:, None]
+        if gptq.damped(gram) is None:
             return list(map(self.nearest, layers))
-        weights = self._smoothed(np.concatenate(layers))
+        weights = self._smoothed(np.concatenate(layers) if layers[1:] else layers[0])
         scales, *shrunk = self._scales(weights, _SHRINKS)
-        scales = gptq.best_scales(weights, [scales, *shrunk], damped, self._codes) if shrunk else scales
-        codes = gptq.compensated_codes(weights, scales, damped, self._codes)
+        scales = gptq.best_scales(weights, [scales, *shrunk], gram, self._codes) if shrunk else scales
+        codes = gptq.compensated_codes(weights, scales, *gptq.factored(gram), self._codes)
         starts = np.cumsum([len(each) for each in layers[:-1]], dtype=int)
         return list(map(Rounded, np.split(codes, starts), np.split(scales, starts)))

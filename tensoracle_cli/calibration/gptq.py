@@ -1,49 +1,72 @@
 """Rounding weights so that their errors cancel on the data: GPTQ (Frantar and others, 2022)."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 import numpy as np
 
 from tensoracle_cli.arrays import Array, carrier
-from tensoracle_cli.ir.grids import over_blocks
+from tensoracle_cli.ir.grids import over_blocks, row_runs
 from tensoracle_cli.ir.rounding import quantize
 
 _DAMPING = 0.1  # Of the mean diagonal. It also makes the matrix definite, however few the rows were.
 _COLUMNS_AT_ONCE = 64
+_FACTORED_AT_ONCE = 256
 
 
 def damped(gram: Array) -> Array | None:
-    """X^T X with a mean diagonal near 1. None where the data was all zeros, or too large to square."""
+    """X^T X with a mean diagonal near 1, in place. None where the data was all zeros, or too large to square."""
     mean = np.diag(gram).mean(dtype=np.float64)
     if not np.finfo(np.float32).tiny < mean < np.inf:
         return None
-    gram = gram / np.float32(mean)
+    gram /= np.float32(mean)
     gram[np.diag_indices_from(gram)] += _DAMPING
     return gram
 
 
-def best_scales(weights: Array, candidates: Iterable[Array], gram: Array, dtype: str) -> Array:
+def best_scales(weights: Array, candidates: Sequence[Array], gram: Array, dtype: str) -> Array:
     """For each block, the candidate whose plain rounding errs least on the data."""
-    best, least = np.float32(1), np.float32(np.inf)
-    for scales in candidates:
-        blocks, size = scales.shape[1], weights.shape[1] // scales.shape[1]
-        own = gram.reshape(blocks, size, blocks, size)[range(blocks), :, range(blocks)]
-        rounded = over_blocks(quantize(over_blocks(weights, scales, np.divide), dtype), scales, np.multiply)
-        errors = (weights - rounded).reshape(len(weights), blocks, size).swapaxes(0, 1)
-        damage = np.einsum("bni,bni->nb", errors @ own, errors)
-        best, least = np.where(damage < least, scales, best), np.minimum(damage, least)  # type: ignore[assignment]
-    return np.asarray(best)
+    blocks = candidates[0].shape[1]
+    size, best = weights.shape[1] // blocks, np.empty_like(candidates[0])
+    own = gram.reshape(blocks, size, blocks, size)[range(blocks), :, range(blocks)]
+
+    def damage(some: Array, scales: Array) -> Array:
+        rounded = over_blocks(quantize(over_blocks(some, scales, np.divide), dtype), scales, np.multiply)
+        errors = (some - rounded).reshape(len(some), blocks, size).swapaxes(0, 1)
+        return np.einsum("bni,bni->nb", errors @ own, errors)
+
+    for rows in row_runs(weights):
+        tried = [scales[rows] for scales in candidates]
+        best[rows] = np.choose(np.argmin([damage(weights[rows], scales) for scales in tried], axis=0), tried)
+    return best
 
 
-def compensated_codes(weights: Array, scales: Array, gram: Array, dtype: str) -> Array:
-    """Columns are rounded busiest first, and each makes up for the errors of those before it.
+def factored(gram: Array) -> tuple[Array, Array]:
+    """The order of the columns, busiest first; and at [k, i], how much of column i's error column k takes.
 
     With X^T X = U U^T and U upper triangular, column k of (errors U) depends on no later column, and is brought as
-    near to zero as the codes allow. That is GPTQ's result, with one factorization and no inverse.
+    near to zero as the codes allow. That is GPTQ's result, with one factorization and no inverse. It is done in
+    blocks and in place, since NumPy's own would hold the whole matrix three times in float64.
     """
     order = np.argsort(-np.diag(gram), kind="stable")
-    upper = np.linalg.cholesky(gram[np.ix_(order[::-1], order[::-1])])[::-1, ::-1]
-    shares = np.ascontiguousarray((upper / np.diag(upper)).T)  # [k, i]: how much of column i's error column k takes.
+    _permute(gram, order)
+    for stop in range(len(order), 0, -_FACTORED_AT_ONCE):
+        some = slice(max(0, stop - _FACTORED_AT_ONCE), stop)  # These rows of U^T.
+        rows = gram[some, :stop] - gram[stop:, some].T @ gram[stop:, :stop]
+        upper = np.linalg.cholesky(rows[::-1, some][:, ::-1].astype(np.float64))[::-1, ::-1]
+        gram[some, :stop] = np.linalg.inv(upper).astype(np.float32) @ rows
+    gram /= np.diag(gram).copy()[:, None]
+    return order, gram
+
+
+def _permute(matrix: Array, order: Array) -> None:
+    for rows in row_runs(matrix):
+        matrix[rows] = matrix[rows][:, order]
+    for columns in row_runs(matrix):
+        matrix[:, columns] = matrix[order, columns]
+
+
+def compensated_codes(weights: Array, scales: Array, order: Array, shares: Array, dtype: str) -> Array:
+    """Each column makes up for the errors of those that were rounded before it."""
     steps, block = np.ascontiguousarray(scales.T), len(order) // scales.shape[1]
     errors = weights.T[order]  # Each row is a column of weights until it has been rounded.
     codes = np.empty(errors.shape, carrier(dtype))
@@ -53,4 +76,4 @@ def compensated_codes(weights: Array, scales: Array, gram: Array, dtype: str) ->
             step = steps[order[k] // block]
             codes[order[k]] = rounded = quantize((target + shares[k, start:k] @ errors[start:k]) / step, dtype)
             errors[k] -= rounded * step
-    return np.ascontiguousarray(codes.T)
+    return codes.T

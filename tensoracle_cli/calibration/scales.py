@@ -22,7 +22,8 @@ from tensoracle_cli.passes.placement import covers
 from tensoracle_cli.passes.provenance import weights_digest
 from tensoracle_cli.passes.weights import finite_weights_of, weights_of
 
-STATISTICS_BYTES = 1 << 30  # Past this, the layers take turns, with a pass over the data for each turn.
+# Past this, and past half the weights' size in fp32, the layers take turns, with a pass over the data for each turn.
+STATISTICS_BYTES = 256 << 20
 
 
 @dataclass(frozen=True)
@@ -124,9 +125,10 @@ def by_fitting(observer: Observer, products: Sequence[Product], formats: Sequenc
 
 
 def _turns(groups: list[list[Product]]) -> Iterator[list[list[Product]]]:
+    room = max(STATISTICS_BYTES, sum(2 * each.width * each.depth for group in groups for each in group))
     turn: list[list[Product]] = []
     for group in groups:
-        if turn and sum(Statistics.bytes_for(each[0].depth) for each in (*turn, group)) > STATISTICS_BYTES:
+        if turn and sum(Statistics.bytes_for(each[0].depth) for each in (*turn, group)) > room:
             yield turn
             turn = []
         turn.append(group)

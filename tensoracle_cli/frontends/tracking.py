@@ -96,9 +96,9 @@ class Tracker:
 
     def _note_onnx(self, path: Path) -> None:
         with self._looking(), suppress(TensoracleError):  # The parser will say what is wrong with the file.
-            from tensoracle_cli.frontends.onnx_in import faults, parsing
+            from tensoracle_cli.frontends.onnx_in import loading
 
-            external = faults.external_files(parsing.load(path)[0], path)
+            external = loading.load(path).external
             self.observed |= {("file", str(each)): state_of("file", str(each)) for each in (path, *external)}
 
     def _is_the_recipes(self) -> bool:

@@ -6,6 +6,7 @@ import numpy as np
 
 from tensoracle_cli.arrays import widen
 from tensoracle_cli.declaration import format_shape
+from tensoracle_cli.deferred import Deferred, described
 from tensoracle_cli.ir.graph import Graph, Node, Tensor
 from tensoracle_cli.ir.operators import EFFECTS
 
@@ -57,6 +58,8 @@ def _agree(a: Tensor, b: Tensor) -> bool:
 
 
 def _equal(a: Any, b: Any) -> bool:
+    if isinstance(a, Deferred) or isinstance(b, Deferred):
+        return a is b or described(a) == described(b)
     if not isinstance(a, np.ndarray) or not isinstance(b, np.ndarray):
         return type(a) is not np.ndarray and type(b) is not np.ndarray and (a == b or (a != a and b != b))
     if (a.dtype, a.size) != (b.dtype, b.size):

@@ -7,10 +7,22 @@ from tensoracle_cli.dtypes import LARGEST, SMALLEST_POSITIVE, largest_code
 from tensoracle_cli.ir.rounding import round_to
 
 E4M3, E8M0 = "float8_e4m3fn", "float8_e8m0fnu"
+_AT_ONCE = 1 << 20  # Values.
 
 
-def block_peaks(weights: Array, block: int) -> Array:
-    return np.abs(weights).reshape(len(weights), -1, block).max(-1)
+def row_runs(weights: Array) -> list[slice]:
+    """Working through these in turn keeps the temporary arrays small."""
+    step = max(1, _AT_ONCE // max(1, weights.shape[1]))
+    return [slice(start, start + step) for start in range(0, len(weights), step)]
+
+
+def block_peaks(weights: Array, block: int | None) -> Array:
+    """With no block, of each row."""
+    shape = (weights.shape[1] // block, block) if block else (1, weights.shape[1])
+    peaks = np.empty((len(weights), shape[0]), weights.dtype)
+    for rows in row_runs(weights):
+        peaks[rows] = np.abs(weights[rows]).reshape(len(peaks[rows]), *shape).max(-1, initial=0)
+    return peaks
 
 
 def over_blocks(values: Array, scales: Array, operation: np.ufunc) -> Array:

@@ -4,13 +4,14 @@ A tensor that keeps its number stands for the same value, though perhaps in anot
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from tensoracle_cli.arrays import numpy_dtype
+from tensoracle_cli.arrays import Array, numpy_dtype
+from tensoracle_cli.deferred import narrowed
 from tensoracle_cli.ir.graph import Graph, Node, Tensor, live_nodes
 from tensoracle_cli.ir.operators import Activation, Binary, Op, Reduction, Unary
 from tensoracle_cli.ir.precision import Blocks
@@ -104,6 +105,11 @@ class Builder:
         array = np.asarray(values).astype(numpy_dtype(dtype), order="C", copy=False)
         weights = array.reshape(-1) if array.size else None
         return self.add(role, Op.CONSTANT, (), dtype, array.shape, shape=array.shape, weights=weights)
+
+    def narrowed(self, role: str, shape: Shape, values: Callable[[], Array], dtype: str) -> int:
+        """A constant of fp32 values, which is not kept in memory if it is large."""
+        weights = narrowed(math.prod(shape), values, dtype) if math.prod(shape) else None
+        return self.add(role, Op.CONSTANT, (), dtype, shape, shape=shape, weights=weights)
 
     def cast(self, role: str, x: int, dtype: str) -> int:
         return x if self.dtype(x) == dtype else self.add(role, Op.CAST, [x], dtype, self.shape(x))

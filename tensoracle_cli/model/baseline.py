@@ -64,6 +64,11 @@ class Baseline:
         vars(other).pop("exact", None)
         return other
 
+    def with_fitted(self, scales: Path) -> "Baseline":
+        other = copy.copy(self)
+        other.model = self.model.with_fitted(scales)
+        return other
+
     def at(self, precision: AnyPrecision | None, model: Model | None = None) -> Variant:
         """A variant to hold against this baseline. `model` is its own, under other rules."""
         if precision in (None, FP32, self.plain.precision):

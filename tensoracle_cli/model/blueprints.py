@@ -66,8 +66,9 @@ class Blueprint:
         request, variant, graph = self._request, self._variant, self._graph
         doing = f"building the {variant.precision} plan of {request.name}"
         with activity.step(doing, in_tensorrt=True, hint=way_round_a_crash(graph)):
-            network, sms = variant.definition.network_for(graph).network, self.record["outcome"]["target"]["sms"]
-            plan = build_plan(network, self._options, request.target, sms, listener)
+            made, sms = variant.definition.network_for(graph), self.record["outcome"]["target"]["sms"]
+            with made.network.reservations.filled(made.graph):
+                plan = build_plan(made.network, self._options, request.target, sms, listener)
         manifest = Manifest(
             record=self.record,
             name=request.name,

@@ -1,7 +1,7 @@
 """Taking one precision as near to the limits as it will go: as it is, then fitted, then with few layers widened."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from tensoracle_cli.arrays import FOUR_BIT
@@ -74,12 +74,16 @@ class Trier:
         format = precision.format if isinstance(precision, Precision) and self._by_passes else None
         can_be_fitted = bool(format and format.codes)
         has_convolutions = any(node.op is Op.CONVOLUTION for node in products_of(self._plain.graph))
-        if not format or format.calibration is Calibration.NONE or (format.scales_of and not has_convolutions):
-            tuning, judging = self._trials(candidate, self._plain)
-            # Fitting costs no speed, so it is left out only where there is room to spare.
-            if self._holds(candidate, (), judging, tuning, limits.tightened(MARGINS[0] if can_be_fitted else 1)):
-                return True
+        tuning, judging = self._trials(candidate, self._plain)
+        needs_no_scales = (
+            not format or format.calibration is Calibration.NONE or (format.scales_of and not has_convolutions)
+        )
+        # Fitting costs no speed, so it is left out only where there is room to spare.
+        aim = limits.tightened(MARGINS[0] if can_be_fitted else 1)
+        if needs_no_scales and self._holds(candidate, (), judging, tuning, aim):
+            return True
         if format and can_be_fitted:
+            tuning.forget()
             tuning, judging = self._trials(candidate, self._fitted(candidate, format))
             if self._holds(candidate, (), judging, tuning, limits):
                 return True
@@ -117,7 +121,8 @@ class Trier:
         """On the samples that are seen, and on the others. Scales do not change fp32, so that is not run again."""
         candidate.baseline, parts = whole, [whole.on(each.data) for each in (self._seen, self._unseen)]
         parts[0].exact, parts[1].exact = self._seen.exact, self._unseen.exact
-        return [Trials(part, candidate.precision, self._rounding, self._clock) for part in parts]
+        tuning = Trials(parts[0], candidate.precision, self._rounding, self._clock)
+        return [tuning, tuning.on(parts[1])]
 
     def _holds(
         self,
@@ -149,8 +154,8 @@ class Trier:
         held = {product.node for product in products if wanted.of(product.node).format is None}
         found, path = by_fitting(observer, products, [format], held), self._folder / f"{format.name}.safetensors"
         write_scales(path, found.entries, seen.plain.definition.made_for, "fit", found.digests)
-        candidate.scales, source = path, seen.model.source
-        return Baseline(replace(source, weights=(*source.weights, path)), self._plain.data, self._clock, widens=True)
+        candidate.scales = path
+        return self._plain.with_fitted(path)
 
 
 def _weight_bytes(graph: Graph) -> int:

@@ -71,7 +71,7 @@ def _require_parsed(path: Path, variant: Variant) -> None:
     """As it stands, with no repair, since that is how the user's own TensorRT will get it."""
     try:
         with activity.step(f"reading {path.name} back", in_tensorrt=True):
-            found = parsing.parse(Network(library.current()), parsing.Prepared(path.read_bytes(), path, [], [], {}))
+            found = parsing.parse(Network(library.current()), parsing.as_it_stands(path))
     except TensoracleError as error:
         reason = error.message.replace(str(path), "it")
         raise BuildError(f"{path.name} was not written, as {reason}", hint="Another --opset may serve.") from error

@@ -170,7 +170,7 @@ class Judge:
             return []
         oracle = Oracle(variant.graph, self._rounding)
         outputs, overflow = baseline.evaluate(oracle), oracle.first_overflow()
-        del oracle  # It holds a copy of the weights, as each of the others will.
+        del oracle  # The next oracle needs the room that its constants take.
         row.predicted = baseline.tally(outputs, self._references or exact, self._limits, row.precision)
         if overflow:
             matters = baseline.overflow_matters(variant.graph, self._rounding, outputs)

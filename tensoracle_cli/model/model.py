@@ -3,6 +3,7 @@
 import copy
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 
 from tensoracle_cli.dtypes import DTYPE
 from tensoracle_cli.engine.target import Target
@@ -77,6 +78,14 @@ class Model:
         """The same model under further rules. Nothing is read again."""
         other = copy.copy(self)
         other.source, other._policy = replace(self.source, policy=None, keep=(*self.rules, *rules)), Policy()
+        return other
+
+    def with_fitted(self, scales: Path) -> "Model":
+        """The same model, with a file of fitted scales after its weights. Nothing is read again."""
+        other = copy.copy(self)
+        other.source = replace(self.source, weights=(*self.source.weights, scales))
+        other.files, other.file_digests = (*self.files, scales), self.file_digests + digests([scales])
+        other._reader = self._reader.with_fitted(scales)
         return other
 
     def offered(self) -> tuple[AnyPrecision, ...]:

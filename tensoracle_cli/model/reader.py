@@ -1,7 +1,9 @@
 """Reading a source into a Definition, no more often than it has to be."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from tensoracle_cli import activity, guard
@@ -22,6 +24,7 @@ from tensoracle_cli.passes import audit
 from tensoracle_cli.passes.fitted import holds_codes
 from tensoracle_cli.passes.formats import PASS_DEFAULT
 from tensoracle_cli.passes.sums import with_sums_marked
+from tensoracle_cli.tensors.mapped import Recognizer
 from tensoracle_cli.tensors.weights import Weights
 
 if TYPE_CHECKING:
@@ -44,11 +47,18 @@ class Reader:
         self._named_files = source.files()
         # Absolute, since a recipe may change the working folder.
         self.weights = Weights([path.absolute() for path in source.weights])
+        self._recognizer = Recognizer(self.weights)
         self._loaded = library.load(target.library)
         self._has_loaded = source.is_onnx
         self._own_precisions: tuple[AnyPrecision, ...] | None = None
         self._kept: dict[bool, Definition] = {}
         self._prepared: dict[bool, tuple[Prepared, Reading]] = {}
+
+    def with_fitted(self, scales: Path) -> "Reader":
+        """A recipe is not shown such a file, so what has been read stands."""
+        other = copy.copy(self)
+        other.weights = Weights([*self.weights.paths, scales.absolute()])
+        return other
 
     def offered(self) -> tuple[AnyPrecision, ...]:
         """What to try where the user names no precision."""
@@ -108,7 +118,7 @@ class Reader:
         return _Result(readback, external, onnx=model)
 
     def _run(self, precision: AnyPrecision) -> _Result:
-        network = Network(self._loaded)
+        network = Network(self._loaded, self._recognizer.deferred)
         with self._recipe(network, precision) as (loaded, tracker):
             loaded.define(network, next(iter(self.weights.paths), None), precision, self._source.settings)
         guard.require_claims_unread()

@@ -52,7 +52,7 @@ class SecondOpinion:
             theirs = runtime.run(batch)
         names, errors = self._baseline.plain.definition.tensor_names, dict[str, float]()
         oracle = Oracle(self._baseline.graph)
-        known = [(names.get(tensor), value) for tensor, value in oracle.constants.items()]
+        known = ((names.get(t), oracle.constant(t)) for t in oracle.graph.constants if names.get(t) in theirs)
         made = (
             (names.get(t), value)
             for node, _, values in oracle.start(batch)[1]

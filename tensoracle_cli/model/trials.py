@@ -3,7 +3,6 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from itertools import count
 
 from tensoracle_cli.arrays import Array
 from tensoracle_cli.calibration.search import search
@@ -32,23 +31,34 @@ class Trials:
 
     def __init__(self, baseline: Baseline, precision: AnyPrecision, rounding: str, clock: Clock) -> None:
         self.baseline, self.precision, self._rounding, self._clock = baseline, precision, rounding, clock
-        self.count = 0
-        self.best: tuple[list[str], Precision] | None = (
-            None  # Of the last search so far: the layers, and what they are kept in.
-        )
+        self.count, self._batch_keys = 0, [object() for _ in range(len(baseline.data.batches) or 1)]
+        # Of the last search so far: the layers, and what they are kept in.
+        self.best: tuple[list[str], Precision] | None = None
         self._memory, self._worst, self._has_overflowed = Memory(), 0, False
-        self._last: tuple[Rules, Variant] | None = None
+        self._last: dict[Rules, Variant] = {}
         self._errors: dict[Rules, dict[str, float]] = {}
 
+    def on(self, baseline: Baseline) -> "Trials":
+        """On other samples of the same model. The two share one variant, and one store of values."""
+        other = Trials(baseline, self.precision, self._rounding, self._clock)
+        other._memory, other._last = self._memory, self._last
+        return other
+
+    def forget(self) -> None:
+        """To make room."""
+        self._last.clear()
+        self._memory.retain(())
+
     def variant(self, rules: Rules) -> Variant:
-        if not self._last or self._last[0] != rules:
-            self._last = rules, self.baseline.at(self.precision, self.baseline.model.holding(rules) if rules else None)
-        return self._last[1]
+        if rules not in self._last:
+            self._last.clear()
+            self._last[rules] = self.baseline.at(self.precision, self.baseline.model.holding(rules) if rules else None)
+        return self._last[rules]
 
     def judge(self, rules: Rules, limits: Limits) -> tuple[bool, dict[str, Verdict]]:
         self._clock.check()
         self.count += 1
-        baseline, graph, numbers = self.baseline, self.variant(rules).graph, count()
+        baseline, graph, numbers = self.baseline, self.variant(rules).graph, iter(self._batch_keys)
         oracle = ReusingOracle(graph, self._rounding, self._memory)
         outputs = baseline.outputs_of(lambda batch: oracle.run(next(numbers), batch))
         verdicts = baseline.tally(outputs, baseline.exact, limits, self.precision)

@@ -73,13 +73,14 @@ def downcast(layer: Any, trt: Any) -> Any:
     return layer
 
 
-def read_attributes(layer: Any, names: str, inputs: tuple[int | None, ...], owner: object) -> dict[str, Any]:
+def read_attributes(layer: Any, names: str, inputs: tuple[int | None, ...], network: Any) -> dict[str, Any]:
     attributes: dict[str, Any] = {}
     for name, _, position in (entry.partition("@") for entry in names.split()):
         if position and int(position) < len(inputs) and inputs[int(position)] is not None:
             attributes[name] = None
         elif name in WEIGHT_ATTRIBUTES:
-            attributes[name] = values_of(getattr(layer, name), owner)
+            values = values_of(getattr(layer, name), network)
+            attributes[name] = None if values is None else network.reservations.standing_for(values)
         else:
             attributes[name] = read_attribute(layer, name)
     return attributes

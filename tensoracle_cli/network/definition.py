@@ -8,6 +8,7 @@ import numpy as np
 
 from tensoracle_cli.arrays import Array
 from tensoracle_cli.declaration import format_shape
+from tensoracle_cli.deferred import Deferred
 from tensoracle_cli.errors import InputError, Origin
 from tensoracle_cli.ir.operators import WEIGHT_ATTRIBUTES
 from tensoracle_cli.network.attributes import downcast
@@ -15,6 +16,7 @@ from tensoracle_cli.network.facade import borrowed_weights, facade
 from tensoracle_cli.network.library import Loaded
 from tensoracle_cli.network.log import users_line
 from tensoracle_cli.network.memory import is_borrowed
+from tensoracle_cli.network.reservations import Reservations
 
 
 def shape_of(tensor: Any) -> tuple[int, ...] | None:
@@ -26,7 +28,9 @@ def shape_of(tensor: Any) -> tuple[int, ...] | None:
 
 
 class Network:
-    def __init__(self, loaded: Loaded) -> None:
+    def __init__(self, loaded: Loaded, recognize: Callable[[Array], Deferred | None] = lambda _: None) -> None:
+        """`recognize` knows the arrays that need no copy, since a file has them."""
+        self.recognize, self.reservations = recognize, Reservations()
         self.trt, self.log = loaded.trt, loaded.log
         self.log.errors.clear()
         self.raw = loaded.builder.create_network(1 << int(self.trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
@@ -37,7 +41,9 @@ class Network:
     def for_recipe(self) -> Any:
         return _NetworkProxy(self, self.raw)
 
-    def weights(self, array: Array) -> Any:
+    def weights(self, array: Array | Deferred) -> Any:
+        if isinstance(array, Deferred):
+            return self.reservations.reserve(array)
         weights, data = borrowed_weights(array)
         # Memory that was read back from this network lives as long as it does. Holding it here would also make a
         # cycle, and through an array, which the garbage collector cannot see into.
@@ -85,7 +91,7 @@ class Network:
 
 
 class _Proxy:
-    """Stands for a TensorRT object in a recipe's hands. Arrays given to it are copied and kept alive."""
+    """Stands for a TensorRT object in a recipe's hands. Arrays given to it are copied, or found in their file."""
 
     def __init__(self, network: Network, target: Any) -> None:
         vars(self).update(_network=network, _target=target)
@@ -95,12 +101,19 @@ class _Proxy:
         return type(self._target)  # So that isinstance works as it does on the real object.
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._target, name)
+        found = getattr(self._target, name)
+        if name in WEIGHT_ATTRIBUTES:
+            self._network.reservations.make_real(found)
+        return found
 
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(self._target, name, self._owned(value) if name in WEIGHT_ATTRIBUTES else value)
 
     def _owned(self, value: Any) -> Any:
+        array = getattr(value, "floats", None) if isinstance(value, facade().Weights) else value
+        if isinstance(array, np.ndarray) and (deferred := self._network.recognize(array)):
+            self._network.alive.append(deferred)
+            return self._network.weights(deferred)
         if isinstance(value, np.ndarray):
             value = facade().Weights(value)
         self._network.alive.append(value)

@@ -37,7 +37,7 @@ def facade() -> Any:
                 super().__init__(*args, **kwargs)
 
         def _own(self, dtype: str, data: Array, count: int) -> tuple[Any, int, int]:
-            self.data = data
+            self.data, self.floats = data, data.view(np.float32) if dtype == "float32" else None
             return trt_dtype(dtype), data.ctypes.data if count else 0, count
 
     class OnnxParser(trt.OnnxParser):  # type: ignore[name-defined, misc]

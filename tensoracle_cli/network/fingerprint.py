@@ -2,9 +2,8 @@
 
 from typing import Any
 
-import numpy as np
-
 from tensoracle_cli.cache import digest
+from tensoracle_cli.deferred import described
 from tensoracle_cli.ir.graph import Graph
 from tensoracle_cli.ir.operators import Op
 from tensoracle_cli.network.attributes import ATTENTION, LAYERS, layer_type, read_attribute
@@ -21,7 +20,14 @@ _ELSEWHERE = {
 def of_values(graph: Graph) -> str:
     """Of all that a Graph computes. Its layers' names are no part of that."""
     layers = [
-        [node.index, node.op.name, node.inputs, node.outputs, node.scope, {k: _plain(v) for k, v in node.attrs.items()}]
+        [
+            node.index,
+            node.op.name,
+            node.inputs,
+            node.outputs,
+            node.scope,
+            {k: described(v) for k, v in node.attrs.items()},
+        ]
         for node in graph.nodes
     ]
     tensors = [[number, tensor.dtype, tensor.shape] for number, tensor in graph.tensors.items()]
@@ -62,7 +68,3 @@ def _properties(owner: Any, known: set[str]) -> dict[str, str]:
     kind = type(owner)
     names = (name for name in dir(kind) if name not in known and isinstance(getattr(kind, name), property))
     return {name: repr(read_attribute(owner, name)) for name in names}
-
-
-def _plain(value: Any) -> str:
-    return digest.of_array(value) if isinstance(value, np.ndarray) else repr(value)

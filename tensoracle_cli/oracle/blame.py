@@ -32,7 +32,7 @@ class _ExactValues:
     def __init__(self, oracle: Oracle, inputs: Mapping[str, Array], claims: Counter[int]) -> None:
         live, self._steps = oracle.start(inputs)
         self._claims = claims
-        self._held = {tensor: live[tensor] for tensor in claims if tensor in live}
+        self._held = {t: oracle.value(t, live) for t in claims if t in live or t in oracle.graph.constants}
 
     def claim(self, tensor: int) -> Array:
         while tensor not in self._held:

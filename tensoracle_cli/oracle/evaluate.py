@@ -1,6 +1,7 @@
 """The loop that runs the ops, owns the rounding, and frees each tensor after its last use."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,12 +10,14 @@ import numpy as np
 from tensoracle_cli import activity
 from tensoracle_cli.arrays import Array, carrier, widen
 from tensoracle_cli.declaration import format_shape
+from tensoracle_cli.deferred import FEWEST, Deferred
 from tensoracle_cli.dtypes import LARGEST, short_name
 from tensoracle_cli.errors import InputError, OracleLacksError
 from tensoracle_cli.ir.graph import Graph, Node
-from tensoracle_cli.ir.operators import CONVERSIONS, PRODUCTS, Op
+from tensoracle_cli.ir.operators import CONVERSIONS, PRODUCTS, RESHAPES, Op
 from tensoracle_cli.ir.rounding import overflows, round_to
 from tensoracle_cli.oracle import control
+from tensoracle_cli.oracle.kept import Kept
 from tensoracle_cli.oracle.ops import OPS, TYPED
 from tensoracle_cli.oracle.ops.modes import UnknownModeError
 from tensoracle_cli.oracle.rewrites import with_fused_lookups
@@ -45,10 +48,19 @@ class Evaluator:
 
     `fused` rounds where a narrow value must exist: on both sides of a conversion, at the operands of a product, and
     in constants. `strict` rounds after every layer. With `bounded` off, a value too large for its type is kept.
+    A constant is folded when a layer needs it, and `watch` sees the steps of that.
     """
 
-    def __init__(self, graph: Graph, rounding: str = "fused", *, bounded: bool = True) -> None:
-        self.graph = graph
+    def __init__(
+        self,
+        graph: Graph,
+        rounding: str = "fused",
+        *,
+        bounded: bool = True,
+        kept: Kept | None = None,
+        watch: Callable[[Step], None] = lambda _: None,
+    ) -> None:
+        self.graph, self.kept, self._watch = graph, kept or Kept(), watch
         self.overflowed: dict[Node, Overflow] = {}
         self._strict, self._bounded = rounding == "strict", bounded
 
@@ -68,25 +80,54 @@ class Evaluator:
         """Run layers in order. `values` gains their outputs, and loses what neither they nor `keep` need again."""
         last_use = {tensor: node for node in nodes for tensor in (*node.outputs, *node.reads) if tensor not in keep}
         for node in nodes:
-            inputs = [None if tensor is None else values[tensor] for tensor in node.inputs]
+            inputs = self.inputs_of(node, values)
             outputs = self.evaluate(node, inputs)
             values.update(zip(node.outputs, outputs, strict=True))
             for tensor in {*node.reads, *node.outputs}:
                 if last_use.get(tensor) is node:
-                    del values[tensor]
+                    values.pop(tensor, None)
             yield node, inputs, outputs
+            del inputs  # Before the next layer's weights come.
+
+    def inputs_of(self, node: Node, values: Values) -> list[Any]:
+        return [None if tensor is None else self.value(tensor, values) for tensor in node.inputs]
+
+    def value(self, tensor: int, values: Values) -> Array:
+        return values[tensor] if tensor in values else self.constant(tensor)
+
+    def constant(self, tensor: int) -> Array:
+        kept, key = self.kept, self._key
+        if key(tensor) in kept.values:
+            return kept.values[key(tensor)]
+        values: Values = {}
+        for step in self.steps(self.graph.ancestors([tensor], lambda t: key(t) in kept.values), values, {tensor}):
+            self._watch(step)
+            for made, value in zip(step[0].outputs, step[2], strict=True):
+                if made == tensor or value.size < FEWEST:
+                    kept.offer(key(made), value)
+            del step, value
+        return values[tensor]
+
+    def _key(self, tensor: int) -> Hashable:
+        return tensor
 
     def compute(self, graph: Graph, wanted: Sequence[int], values: Values) -> list[Array]:
         """The wanted tensors. Those in `values` are taken as known, and the wanted ones are added to it."""
-        for _ in self.steps(graph.ancestors(wanted, stop=values.__contains__), values, {*wanted, *values}):
-            pass
-        return [values[tensor] for tensor in wanted]
+        constants = self.graph.constants
+        exhaust(
+            self.steps(graph.ancestors(wanted, lambda t: t in values or t in constants), values, {*wanted, *values})
+        )
+        return [self.value(tensor, values) for tensor in wanted]
 
     def materialized(self, tensor: int | None, value: Any) -> Any:
         """A value as it is once it has been stored in its declared type."""
         if tensor is None or tensor in self.graph.constants or self.graph.tensors[tensor].dtype not in LARGEST:
             return value
         return self._rounded(value, self.graph.tensors[tensor].dtype)
+
+    def outputs(self, values: Values) -> dict[str, Array]:
+        outputs = self.graph.outputs.items()
+        return {name: np.array(self.materialized(t, self.value(t, values)), order="C") for name, t in outputs}
 
     def first_overflow(self) -> str | None:
         """A sentence on the first layer that has overflowed, constants apart."""
@@ -97,7 +138,12 @@ class Evaluator:
         return None
 
     def _apply(self, node: Node, inputs: list[Any]) -> Any:
-        attrs = {**node.attrs, "compute": self.compute} if node.op in _CONTROL else node.attrs
+        attrs = {
+            name: round_to(value.unrounded(), value.dtype.name).reshape(-1) if isinstance(value, Deferred) else value
+            for name, value in node.attrs.items()
+        }
+        if node.op in _CONTROL:
+            attrs["compute"] = self.compute
         if node.sums and node.op is Op.MATRIX_MULTIPLY:
             attrs = {**attrs, "sums": node.sums}
         if node.op in TYPED:
@@ -130,6 +176,8 @@ class Evaluator:
             )
         if node.op is Op.CONSTANT or declared.dtype not in LARGEST:
             return round_to(value, declared.dtype) if node.op is Op.CAST else value
+        if node.op in RESHAPES and tensor in self.graph.constants:  # Its input was rounded.
+            return value
         if (lost := overflows(value, declared.dtype)) is not None:
             self.overflowed.setdefault(
                 node, Overflow(int(lost.sum()), float(np.abs(value[lost]).max()), declared.dtype)
@@ -145,7 +193,7 @@ class Evaluator:
 
 
 class Oracle(Evaluator):
-    """Evaluates a whole Graph, any number of times. Its constants are folded once."""
+    """Evaluates a whole Graph, any number of times."""
 
     def __init__(
         self,
@@ -153,31 +201,26 @@ class Oracle(Evaluator):
         rounding: str = "fused",
         *,
         bounded: bool = True,
-        watch: Callable[[Step], None] | None = None,
+        watch: Callable[[Step], None] = lambda _: None,
     ) -> None:
-        super().__init__(control.structured(with_fused_lookups(graph)), rounding, bounded=bounded)
-        graph = self.graph
-        self.schedule = [node for node in graph.nodes if not graph.is_constant(node)]
-        needed = {tensor for node in self.schedule for tensor in node.reads} | set(graph.outputs.values())
-        self.constants: Values = {}
-        for step in self.steps([node for node in graph.nodes if graph.is_constant(node)], self.constants, needed):
-            if watch:
-                watch(step)
+        super().__init__(control.structured(with_fused_lookups(graph)), rounding, bounded=bounded, watch=watch)
+        self.schedule = [node for node in self.graph.nodes if not self.graph.is_constant(node)]
 
     def start(self, inputs: Mapping[str, Array]) -> tuple[Values, Iterator[Step]]:
         """The live tensors, and the steps that will update them. The inputs have the graph's types."""
         _require_named_axes_agree(self.graph, inputs)
-        values = self.constants | {tensor: widen(inputs[name]) for name, tensor in self.graph.inputs.items()}
+        values = {tensor: widen(inputs[name]) for name, tensor in self.graph.inputs.items()}
         return values, self.steps(self.schedule, values, set(self.graph.outputs.values()))
 
     def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         values, steps = self.start(inputs)
-        for _ in activity.counted("the oracle's layers", steps, self.schedule):
-            pass
+        exhaust(activity.counted("the oracle's layers", steps, self.schedule))
         return self.outputs(values)
 
-    def outputs(self, values: Values) -> dict[str, Array]:
-        return {name: np.array(self.materialized(t, values[t]), order="C") for name, t in self.graph.outputs.items()}
+
+def exhaust(steps: Iterator[Step]) -> None:
+    """A loop's variable would keep each layer's weights until the next had been made."""
+    deque(steps, maxlen=0)
 
 
 def _require_named_axes_agree(graph: Graph, inputs: Mapping[str, Array]) -> None:
@@ -193,4 +236,4 @@ def _require_named_axes_agree(graph: Graph, inputs: Mapping[str, Array]) -> None
 
 def fold(graph: Graph, tensor: int) -> Array:
     """The value of one constant tensor."""
-    return Evaluator(graph).compute(graph, [tensor], {})[0]
+    return Evaluator(graph).constant(tensor)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -53,10 +54,10 @@ class Pairing:
 
     def __init__(self, narrow: Graph, exact: Graph, rounding: str, *, same_tensors: bool) -> None:
         self.clipped: dict[Node, float] = {}  # The largest share of values that each Quantize layer has clipped.
-        self._tensors = narrow.tensors
+        self.watch = partial(_note_clipping, narrow, self.clipped)
         self.ours, self.theirs = Oracle(narrow, rounding, watch=self.watch), Oracle(exact)
         graph = self.ours.graph
-        self._alone = Evaluator(graph, rounding)
+        self._alone = Evaluator(graph, rounding, kept=self.ours.kept)
         self.twin = twin = counterparts(graph, self.theirs.graph, same_tensors=same_tensors)
         self.groups = {
             node: [*graph.ancestors(node.reads, stop=twin.__contains__), node]
@@ -73,19 +74,13 @@ class Pairing:
     def as_written(self, node: Node) -> Node:
         return self._as_written.get(node.index, node)
 
-    def watch(self, step: Step) -> None:
-        node, given, _ = step
-        if node.op is Op.QUANTIZE:
-            share = clipped_share(given[0], given[1], node.attrs["axis"], self._tensors[node.outputs[0]].dtype)
-            self.clipped[node] = max(share, self.clipped.get(node, 0))
-
     def alone(self, node: Node, inputs: Mapping[str, Array], exact: Callable[[int], Array]) -> list[Array]:
         """A group's results from the fp32 graph's values, which `exact` gives by their numbers there.
 
         The rounding at a cast back to fp32 is the narrow layer's before it, and not the wide layer's after it.
         """
         graph, wanted = self.ours.graph, self.results[node]
-        known: Values = self.ours.constants | {tensor: inputs[name] for name, tensor in graph.inputs.items()}
+        known: Values = {tensor: inputs[name] for name, tensor in graph.inputs.items()}
         known |= {tensor: exact(self.twin[tensor]) for tensor in self.sources[node]}
 
         def widens(layer: Node) -> bool:
@@ -98,3 +93,10 @@ class Pairing:
             self._alone.materialized(tensor, value) if any(map(widens, graph.consumers[tensor])) else value
             for tensor, value in zip(wanted, self._alone.compute(graph, wanted, known), strict=True)
         ]
+
+
+def _note_clipping(graph: Graph, clipped: dict[Node, float], step: Step) -> None:
+    node, given, _ = step
+    if node.op is Op.QUANTIZE:
+        share = clipped_share(given[0], given[1], node.attrs["axis"], graph.tensors[node.outputs[0]].dtype)
+        clipped[node] = max(share, clipped.get(node, 0))

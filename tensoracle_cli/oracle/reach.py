@@ -89,8 +89,8 @@ class _Sweep:
             self._continue(values, range(start, len(self._spent)), narrow)
         except InputError:  # The error has grown into an index out of range, or the like.
             return math.inf
-        outputs = self._oracle.graph.outputs
-        return max(Error().add(values[outputs[name]], exact).relative for name, exact in self._exact.items())
+        outputs = {name: self._oracle.value(tensor, values) for name, tensor in self._oracle.graph.outputs.items()}
+        return max(Error().add(outputs[name], exact).relative for name, exact in self._exact.items())
 
     def _continue(self, values: Values, places: range, narrow: Run) -> None:
         oracle, pairing = self._oracle, self._pairing
@@ -99,8 +99,7 @@ class _Sweep:
             at.setdefault(self._place[node], []).append(node)
         for place in places:
             layer = oracle.schedule[place]
-            given = [None if tensor is None else values[tensor] for tensor in layer.inputs]
-            values.update(zip(layer.outputs, oracle.evaluate(layer, given), strict=True))
+            values.update(zip(layer.outputs, oracle.evaluate(layer, oracle.inputs_of(layer, values)), strict=True))
             for node in at.get(place, ()):
                 results = pairing.alone(node, self._inputs, lambda t: oracle.compute(oracle.graph, [t], values)[0])
                 values.update(zip(map(pairing.twin.__getitem__, pairing.results[node]), results, strict=True))

@@ -25,7 +25,7 @@ def fold_batch_norms(graph: Graph, wanted: Wanted) -> Graph:
             np.broadcast_to(np.float32(default) if given is None else given, maps)
             for given, default in ((norm.attrs["scale"], 1), (norm.attrs["shift"], 0), (conv.attrs["bias"], 0))
         )
-        kernel, bias = conv.attrs["kernel"].reshape(maps, -1) * scale[:, None], bias * scale + shift
+        kernel, bias = np.asarray(conv.attrs["kernel"]).reshape(maps, -1) * scale[:, None], bias * scale + shift
         peak = max(np.abs(kernel).max(), np.abs(bias).max())
         if peak <= LARGEST[floats.dtype] and np.abs(kernel).max() >= 256 * SMALLEST_NORMAL[floats.dtype]:
             attrs = {**conv.attrs, "kernel": kernel.reshape(-1), "bias": bias}
@@ -40,4 +40,4 @@ def _is_foldable(graph: Graph, conv: Node, norm: Node) -> bool:
     channel_axis = len(graph.tensors[conv.outputs[0]].shape) - len(conv.attrs["kernel_size_nd"]) - 1
     mode, power = (norm.attrs["mode"], norm.attrs["channel_axis"]), norm.attrs["power"]
     by_channel = mode == ("CHANNEL", channel_axis) or mode[0] == "UNIFORM"
-    return by_channel and (power is None or bool((power == 1).all()))
+    return by_channel and (power is None or bool((np.asarray(power) == 1).all()))

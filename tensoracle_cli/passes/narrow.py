@@ -1,8 +1,11 @@
 """fp16 and bf16: giving the chosen layers narrow inputs, with casts only at the borders of their regions."""
 
 from dataclasses import replace
+from functools import partial
 
-from tensoracle_cli.arrays import numpy_dtype
+import numpy as np
+
+from tensoracle_cli.deferred import narrowed
 from tensoracle_cli.dtypes import LARGEST, short_name
 from tensoracle_cli.ir.graph import Graph, Node
 from tensoracle_cli.ir.operators import WEIGHT_ATTRIBUTES, Op
@@ -29,7 +32,7 @@ def narrow_regions(graph: Graph, placement: Placement) -> Graph:
     for node, dtype in types.items():
         inputs = node.inputs if node.op is Op.SHAPE else tuple(as_type(tensor, dtype, node) for tensor in node.inputs)
         own = {
-            name: node.attrs[name].astype(numpy_dtype(dtype))
+            name: narrowed(node.attrs[name].size, partial(np.asarray, node.attrs[name]), dtype)
             for name in WEIGHT_ATTRIBUTES
             if dtype != "float32" and node.attrs.get(name) is not None
         }
@@ -47,5 +50,16 @@ def store_constants_narrow(graph: Graph, placement: Placement) -> Graph:
     for node in graph.nodes:
         is_added = node.op is Op.CAST and node.outputs[0] not in placement.simplified.tensors
         if is_added and graph.is_constant(node) and (dtype := graph.tensors[node.outputs[0]].dtype) in LARGEST:
-            rewriter.substitute(node, rewriter.at(node).constant("constant", fold(graph, node.reads[0]), dtype))
+            build, shape, values = (
+                rewriter.at(node),
+                graph.tensors[node.reads[0]].shape,
+                partial(fold, graph, node.reads[0]),
+            )
+            is_known = -1 not in shape
+            made = (
+                build.narrowed("constant", shape, values, dtype)
+                if is_known
+                else build.constant("constant", values(), dtype)
+            )
+            rewriter.substitute(node, made)
     return rewriter.finish()

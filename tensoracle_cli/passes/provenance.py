@@ -7,6 +7,7 @@ import numpy as np
 
 from tensoracle_cli.arrays import Array
 from tensoracle_cli.cache import digest
+from tensoracle_cli.deferred import Deferred, digest_of
 from tensoracle_cli.errors import InputError
 from tensoracle_cli.ir.graph import Graph, is_automatic
 
@@ -14,16 +15,16 @@ from tensoracle_cli.ir.graph import Graph, is_automatic
 def made_for_digests(graph: Graph) -> dict[str, str]:
     """Digests of the plain fp32 network's layers and of its weights. Stored files hold these: keep them stable."""
     nodes = graph.as_added
-    arrays = (value for node in nodes for _, value in sorted(node.attrs.items()) if isinstance(value, np.ndarray))
+    values = (value for node in nodes for _, value in sorted(node.attrs.items()))
     return {
         "network": digest.of_json([[node.name, node.kind] for node in nodes]),
-        "weights": digest.of_json([digest.of_bytes(array.view(np.uint8).data) for array in arrays]),
+        "weights": digest.of_json([digest_of(each) for each in values if isinstance(each, np.ndarray | Deferred)]),
     }
 
 
 def weights_digest(weights: Array) -> str:
     """Of one layer's fp32 weights, with the output channels first. Stored files hold these too."""
-    return digest.of_bytes(np.ascontiguousarray(weights).reshape(-1).view(np.uint8).data)
+    return digest_of(weights)
 
 
 def mismatch(

@@ -164,7 +164,7 @@ def _constants(graph: Graph, node: Node) -> Iterator[tuple[str, Array]]:
             yield graph.constant_name(tensor), fold(graph, tensor)
     for name in WEIGHT_ATTRIBUTES:
         if node.attrs.get(name) is not None:
-            yield f"{node.name} ({name})", node.attrs[name]
+            yield f"{node.name} ({name})", np.asarray(node.attrs[name])
 
 
 def _shape_arithmetic(graph: Graph) -> set[Node]:

@@ -19,7 +19,7 @@ from tensoracle_cli.ir.rewriter import Builder
 from tensoracle_cli.ir.rounding import quantize, scale_for
 from tensoracle_cli.passes.fitted import Rounded
 from tensoracle_cli.passes.scales import LayerScales
-from tensoracle_cli.passes.weights import finite_weights_of, weights_of
+from tensoracle_cli.passes.weights import finite_weights_of, joined_weights
 
 
 class Site:
@@ -51,14 +51,14 @@ class Site:
         if self._fitted:
             values = grids.over_blocks(*self._fitted, np.multiply)
             return values if self.product.is_matmul else values.reshape(self.product.weight_shape)
-        parts = [finite_weights_of(product) for product, _ in self._group]
-        values = parts[0] if len(parts) == 1 else np.concatenate(parts)
+        products = [product for product, _ in self._group]
+        values = joined_weights(products, finite_weights_of) if products[1:] else finite_weights_of(self.product)
         return grids.padded(values, self._depth) if self.product.is_matmul else values
 
     def weights_as_they_are(self) -> int:
-        dtype = numpy_dtype(self.floats.dtype)
-        values = np.concatenate([weights_of(product).astype(dtype) for product, _ in self._group])
-        return self.build.constant("weights", values, self.floats.dtype)
+        products = [product for product, _ in self._group]
+        shape = (sum(product.width for product in products), self.product.depth)
+        return self.build.narrowed("weights", shape, partial(joined_weights, products), self.floats.dtype)
 
     @cached_property
     def _stored_weight_scales(self) -> Array | None:
@@ -119,7 +119,7 @@ class Site:
     def product_by_channels(self, x: int) -> int:
         """The product of x with weights that have a scale for each output channel."""
         stored, values = self._stored_weight_scales, self.weights
-        peaks = np.abs(values).reshape(len(values), -1).max(1, initial=0)
+        peaks = grids.block_peaks(values.reshape(len(values), -1), None)[:, 0]
         scales = scale_for(peaks, self._codes) if stored is None else stored
         scales = self._fitted.scales[:, 0] if self._fitted else scales
         if self.floats is Float.FP32:
@@ -132,17 +132,20 @@ class Site:
         usual = np.median(scales[peaks > 0]) if peaks.any() else 1
         one = self._normal(np.exp2(np.floor(np.log2(usual))))
         factors = self._normal(np.where(peaks > 0, scales / one, 1))
-        y = self.multiply(x, self._quantized_weights(values / factors[:, None], one))
+        y = self.multiply(x, self._quantized_weights(values, one, factors))
         return self.build.scaled("channel_scales", y, factors)
 
-    def _quantized_weights(self, values: Array, scales: Array) -> int:
+    def _quantized_weights(self, values: Array, scales: Array, factors: Array | None = None) -> int:
+        """Each row is first divided by its factor."""
         build, axis = self.build, 0 if scales.size > 1 else -1
         if self._stored_weight_scales is None:
-            codes = self.codes(values / scales.reshape(-1, *[1] * (values.ndim - 1)))
-            return self.dequantized(codes, scales, self.floats, axis=axis)
+            divisors = (np.broadcast_to(each, len(values))[:, None] for each in (factors, scales) if each is not None)
+            return self.dequantized(self._codes_over(*divisors), scales, self.floats, axis=axis)
         # A stored scale may clip the weights, which `explain` can show only at a Quantize layer.
         factor = self._weight_scale(scales, self.floats)
-        wide = build.constant("weight_values", values, self.floats.dtype)
+        wide = build.constant(
+            "weight_values", values if factors is None else values / factors[:, None], self.floats.dtype
+        )
         return build.dequantize("weight", build.quantize("weight", wide, factor, self._codes, axis), factor, axis)
 
     def weights_in_blocks(self, scale_type: str) -> tuple[Array, Array, float]:
@@ -152,7 +155,7 @@ class Site:
         scales = self._fitted.scales if self._fitted else peaks / largest_code(self._codes)
         outer = grids.outer_scale(scales, scale_type)
         scales = grids.storable(scales, scale_type, outer)
-        return self.codes(grids.over_blocks(self.weights, scales, np.divide)), scales / outer, outer
+        return self._codes_over(scales), scales / outer, outer
 
     def product_in_blocks(self) -> int:
         """Both sides have blocks. The engine finds the activation's scales, and takes only two or three axes for it."""
@@ -181,9 +184,16 @@ class Site:
         y = self.multiply(self.once((self.x, self._format, stored), quantize_input), weights)
         return build.with_leading_axes_of(y, self.x) if is_flattened else y
 
-    def codes(self, ratios: Array) -> Array:
-        """Of weights that are already divided by their scales."""
-        return quantize(ratios, self._codes).reshape(self.weights.shape)
+    def _codes_over(self, *divisors: Array) -> Array:
+        """The weights' codes in their own type. Each divisor is N x blocks."""
+        weights = self.weights.reshape(len(self.weights), -1)
+        codes = np.empty(weights.shape, numpy_dtype(self._codes))
+        for rows in grids.row_runs(weights):
+            ratios = weights[rows]
+            for each in divisors:
+                ratios = grids.over_blocks(ratios, each[rows], np.divide)
+            codes[rows] = quantize(ratios, self._codes)
+        return codes.reshape(self.weights.shape)
 
     def dequantized(self, codes: Array, scales: Array, floats: Float, *, axis: int) -> int:
         stored = self.build.constant("weight_codes", codes, self._codes)

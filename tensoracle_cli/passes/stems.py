@@ -39,7 +39,7 @@ def _over_blocks(build: Builder, node: Node) -> int:
     depth = channels * step * step
     padded = -(-depth // _ALIGNMENT) * _ALIGNMENT
 
-    kernel = attrs["kernel"].reshape(maps, channels, *attrs["kernel_size_nd"])
+    kernel = np.asarray(attrs["kernel"]).reshape(maps, channels, *attrs["kernel_size_nd"])
     wider = np.zeros((maps, channels, taps[0] * step, taps[1] * step), kernel.dtype)
     wider[..., : kernel.shape[2], : kernel.shape[3]] = kernel
     blocked = np.zeros((maps, padded, *taps), kernel.dtype)

@@ -217,14 +217,8 @@ def _leave(result: Optimized, scratch: Path, clock: Clock) -> None:
     (staged := scratch / "staged").mkdir()
     if chosen := result.chosen:
         model, variant = _variant(chosen)
-        built = obtain(request_for_variant(model, variant), clock, load=True)
-        assert built.entry.content is not None
-        result.key, result.arguments = (
-            built.entry.manifest.key,
-            _arguments(result, chosen, has_policy=bool(model.rules)),
-        )
-        write_whole(staged / PLAN, built.entry.content)
-        write_whole(beside(staged / PLAN), built.entry.manifest.encode())
+        result.arguments = _arguments(result, chosen, has_policy=bool(model.rules))
+        result.key = _write_plan(model, variant, staged / PLAN, clock)
         if model.rules and variant.placement:
             policy = Policy(model.rules, variant.placement.precision, variant.definition.made_for)
             write_whole(staged / POLICY, policy_text(policy, "Written by `tensoracle optimize`.").encode())
@@ -239,6 +233,14 @@ def _leave(result: Optimized, scratch: Path, clock: Clock) -> None:
     for name in result.files:
         move_into_place(staged / name, result.folder / name)
     result.files.append(REPORT)
+
+
+def _write_plan(model: Model, variant: Variant, path: Path, clock: Clock) -> str:
+    entry = obtain(request_for_variant(model, variant), clock, load=True).entry
+    assert entry.content is not None
+    write_whole(path, entry.content)
+    write_whole(beside(path), entry.manifest.encode())
+    return entry.manifest.key
 
 
 def _arguments(result: Optimized, chosen: Candidate, *, has_policy: bool) -> list[str]:

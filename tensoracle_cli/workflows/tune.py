@@ -100,7 +100,7 @@ class _Search:
         self.held_out: HeldOut | None = None
         whole = Trials(baseline, precision, rounding, clock)
         parts = baseline.data.split() if len(baseline.data.batches) >= HOLD_OUT_FROM else ()
-        used = [whole, *(Trials(baseline.on(part), precision, rounding, clock) for part in parts)]
+        used = [whole, *(whole.on(baseline.on(part)) for part in parts)]
         with clock.running():
             self._run(*used)
         self.best = self.best or next((each.best for each in used if each.best), None)

@@ -11,6 +11,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from tensoracle_cli.arrays import Array
+from tensoracle_cli.tensors.mapped import Place
 
 _SMALL = 1024  # Values. Shape inference may need those of a tensor up to this size.
 
@@ -46,10 +47,10 @@ def given(node: Any, position: int) -> str:
 
 
 class Editor:
-    def __init__(self, model: Any, path: Path) -> None:
-        self.model, self.path = model, path
+    def __init__(self, model: Any, path: Path, places: dict[str, Place]) -> None:
+        """`places` has the initializers whose values are still in their file. Whoever changes one keeps it right."""
+        self.model, self.path, self.places = model, path, places
         self.opset: int = next((each.version for each in model.opset_import if is_standard(each)), 1)
-        self.is_changed = False
 
     @cached_property
     def _stored(self) -> dict[str, Any]:
@@ -59,10 +60,13 @@ class Editor:
 
     def value(self, name: str) -> Array | None:
         """Of an initializer or a Constant node."""
-        if name not in self._stored:
-            return None
-        (tensor := onnx.TensorProto()).CopyFrom(self._stored[name])  # Reading external data changes the tensor.
-        return numpy_helper.to_array(tensor, str(self.path.parent))
+        return self.values_in(self._stored[name]) if name in self._stored else None
+
+    def values_in(self, tensor: Any) -> Array:
+        if tensor.name in self.places:
+            return self.places[tensor.name].stored().reshape(tensor.dims)
+        (copy := onnx.TensorProto()).CopyFrom(tensor)  # Reading external data changes the tensor.
+        return numpy_helper.to_array(copy, str(self.path.parent))
 
     def stored_type(self, name: str) -> int | None:
         return self._stored[name].data_type if name in self._stored else None
@@ -101,7 +105,6 @@ class Editor:
                 change(patch)
             for at, patch in reversed(patches.items()):
                 if patch.nodes:
-                    self.is_changed = True
                     del graph.node[at]
                     for node in reversed(patch.nodes):
                         graph.node.insert(at, node)

@@ -7,21 +7,22 @@ from pathlib import Path
 from typing import Any
 
 import onnx
-from google.protobuf.message import DecodeError, EncodeError  # type: ignore[import-untyped]
+from google.protobuf.message import EncodeError  # type: ignore[import-untyped]
 from onnx import TensorProto, helper
 
+from tensoracle_cli.deferred import FLOATS, Deferred
 from tensoracle_cli.dtypes import is_float
 from tensoracle_cli.errors import InputError, UnsupportedError
-from tensoracle_cli.files import read_bytes, stdout_to_stderr
+from tensoracle_cli.files import stdout_to_stderr
 from tensoracle_cli.frontends.onnx_in import faults
 from tensoracle_cli.frontends.onnx_in.editing import Editor, every, name_of
+from tensoracle_cli.frontends.onnx_in.loading import load
 from tensoracle_cli.frontends.onnx_in.repairs import repair
 from tensoracle_cli.frontends.onnx_in.widening import NARROW, widen
 from tensoracle_cli.network.definition import Network
 from tensoracle_cli.network.readback import Readback
-from tensoracle_cli.tensors.sniff import first_bytes, wrong_kind
+from tensoracle_cli.tensors.mapped import Place
 
-MAX_BYTES = 2**31  # Protobuf's own limit. Larger models keep their weights in external files.
 _WIDE = ":as fp32"
 _SCOPES = "pkg.torch.onnx.name_scopes"
 
@@ -36,24 +37,17 @@ class Prepared:
     doubts: list[str]  # The nodes that the parser will get wrong.
     modules: dict[str, str]  # Node -> the PyTorch module that it came from.
     output_axes: dict[tuple[str, int], str] = field(default_factory=dict)
-
-
-def load(path: Path) -> tuple[Any, bytes]:
-    content = read_bytes(path, MAX_BYTES)
-    with suppress(DecodeError):
-        if (model := onnx.load_model_from_string(content)).graph.output:
-            return model, content
-    raise wrong_kind(path, first_bytes(path), "an ONNX model", hint="It may be truncated.")
+    places: dict[str, Place] = field(default_factory=dict)  # The initializers whose values `content` lacks.
 
 
 def prepare(path: Path, *, widened: bool = False) -> Prepared:
     """Repaired, and with fp32 inputs."""
-    model, content = load(path)
-    external, editor = faults.external_files(model, path), Editor(model, path)
+    model, places, external = load(path)
+    editor = Editor(model, path, places)
     try:
         if widened:
             widen(editor)
-            editor = Editor(model, path)  # Its values and types are others now.
+            editor = Editor(model, path, places)  # Its values and types are others now.
         repair(editor)
         faults.require_parsable(editor)
         doubts, modules = faults.doubts(editor), _modules(editor.model)
@@ -68,31 +62,48 @@ def prepare(path: Path, *, widened: bool = False) -> Prepared:
         onnx.checker.ValidationError,
     ) as error:
         raise InputError(f"{path} is not a valid ONNX model: {error}", hint="onnx.checker may say more.") from error
-    if _cast_narrow_inputs(editor.model) or editor.is_changed or widened:
-        try:
-            content = editor.model.SerializeToString()
-        except (ValueError, EncodeError):
-            raise UnsupportedError(f"{path} would pass ONNX's limit of 2 GiB once it is widened") from None
+    _cast_narrow_inputs(editor.model)
+    try:
+        content = editor.model.SerializeToString()
+    except (ValueError, EncodeError):
+        raise UnsupportedError(f"{path} would pass ONNX's limit of 2 GiB once it is widened") from None
     axes = {
         (value.name, axis): dim.dim_param
         for value in model.graph.output
         for axis, dim in enumerate(value.type.tensor_type.shape.dim)
         if dim.dim_param
     }
-    return Prepared(content, path, external, doubts, modules, axes)
+    return Prepared(content, path, external, doubts, modules, axes, places)
+
+
+def as_it_stands(path: Path) -> Prepared:
+    model, places, external = load(path)
+    return Prepared(model.SerializeToString(), path, external, [], {}, places=places)
 
 
 def parse(network: Network, model: Prepared) -> Readback:
     parser = network.trt.OnnxParser(network.raw, network.log)
-    network.alive += [parser, model.content]
+    network.alive += [parser, model]
     with stdout_to_stderr():  # The parser prints some complaints itself.
-        parsed = parser.parse(model.content, str(model.path.absolute()))
+        parsed = (
+            parser.load_model_proto(model.content, str(model.path.absolute()))
+            and all(_lend(network, parser, *each) for each in model.places.items())
+            and parser.parse_model_proto()
+        )
     logged = network.log.reason()
     if not parsed:
         raise faults.parser_error(parser, model.content, model.path, logged)
     network.note_origins(None)
     network.modules = model.modules
     return Readback(network)
+
+
+def _lend(network: Network, parser: Any, name: str, place: Place) -> bool:
+    values = place.stored()
+    if place.dtype in FLOATS:
+        network.alive.append(deferred := Deferred(place.dtype, place.size, place.floats))
+        network.reservations.note(values.ctypes.data, deferred)
+    return bool(parser.load_initializer(name, values.ctypes.data, values.nbytes))
 
 
 def _modules(model: Any) -> dict[str, str]:
@@ -108,8 +119,8 @@ def _modules(model: Any) -> dict[str, str]:
     return found
 
 
-def _cast_narrow_inputs(model: Any) -> bool:
-    """TensorRT cannot change the type of an input, so this is done to the model. Says whether there were any."""
+def _cast_narrow_inputs(model: Any) -> None:
+    """TensorRT cannot change the type of an input, so this is done to the model."""
     constants = {tensor.name for tensor in model.graph.initializer}
     narrow = [
         value
@@ -120,7 +131,6 @@ def _cast_narrow_inputs(model: Any) -> bool:
         name, kind = value.name, value.type.tensor_type
         model.graph.node.insert(0, helper.make_node("Cast", [name + _WIDE], [name], f"{name}:cast", to=kind.elem_type))
         value.name, kind.elem_type = name + _WIDE, TensorProto.FLOAT
-    return bool(narrow)
 
 
 def with_fp32_edges(readback: Readback) -> Readback:

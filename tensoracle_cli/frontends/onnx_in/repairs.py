@@ -15,7 +15,7 @@ def repair(editor: Editor) -> None:
     if any(node.op_type in _REPAIRS for function in editor.model.functions for node in every("NodeProto", function)):
         from onnx import inliner
 
-        editor.model, editor.is_changed = inliner.inline_local_functions(editor.model), True
+        editor.model = inliner.inline_local_functions(editor.model)
     editor.rewrite(lambda patch: _REPAIRS[patch.node.op_type](patch), list(_REPAIRS))
 
 

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 from onnx import helper
 
 from tensoracle_cli.arrays import Array, widen
 from tensoracle_cli.errors import UnsupportedError
 from tensoracle_cli.frontends.onnx_in.editing import name_of
-from tensoracle_cli.frontends.onnx_in.parsing import load
 
 
 class Runtime:
@@ -20,7 +20,7 @@ class Runtime:
             import onnxruntime
         except ImportError:
             raise UnsupportedError("onnxruntime is not installed", hint="Install the [onnxruntime] extra.") from None
-        self._path, (model, content) = path, load(path)
+        self._path, model = path, onnx.load(path, "protobuf", load_external_data=False)
         self.version: str = onnxruntime.__version__
         self._types = {each.name: each.type.tensor_type.elem_type for each in model.graph.input}
         # Value -> the name and the operator of its node, in the file's order.
@@ -28,7 +28,6 @@ class Runtime:
         if every_value:
             outputs = {each.name for each in model.graph.output}
             model.graph.output.extend(helper.make_empty_tensor_value_info(n) for n in self.makers if n not in outputs)
-            content = model.SerializeToString()
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 4
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL  # Some change results.
@@ -36,7 +35,7 @@ class Runtime:
             "session.model_external_initializers_file_folder_path", str(path.resolve().parent)
         )
         with self._refusals():
-            source = content if every_value else str(path)
+            source = model.SerializeToString() if every_value else str(path)
             self._session = onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
 
     def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:

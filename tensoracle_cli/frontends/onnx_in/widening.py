@@ -24,10 +24,11 @@ def widen(editor: Editor) -> None:
     for graph in every("GraphProto", model):
         for tensor in graph.initializer:
             if tensor.data_type in NARROW and len(tensor.dims) == 2 and np.prod(tensor.dims) >= _CAST_FROM:
-                _cast_in_the_network(graph, tensor)
+                _cast_in_the_network(editor, graph, tensor)
     for tensor in every("TensorProto", model):
         if tensor.data_type in NARROW and not tensor.name.endswith(":stored"):
-            values = numpy_helper.to_array(tensor, str(editor.path.parent)).astype(np.float32)
+            values = editor.values_in(tensor).astype(np.float32)
+            editor.places.pop(tensor.name, None)
             tensor.CopyFrom(numpy_helper.from_array(values, tensor.name))
     for each in every("AttributeProto", model):
         if each.name in _TYPE_ATTRIBUTES and each.i in NARROW:
@@ -35,11 +36,12 @@ def widen(editor: Editor) -> None:
     for value in every("ValueInfoProto", model):
         if value.type.tensor_type.elem_type in NARROW:
             value.type.tensor_type.elem_type = TensorProto.FLOAT
-    editor.is_changed = True
 
 
-def _cast_in_the_network(graph: Any, tensor: Any) -> None:
+def _cast_in_the_network(editor: Editor, graph: Any, tensor: Any) -> None:
     name, tensor.name = tensor.name, f"{tensor.name}:stored"
+    if name in editor.places:
+        editor.places[tensor.name] = editor.places.pop(name)
     graph.node.insert(0, helper.make_node("Cast", [tensor.name], [name], f"{name}:cast", to=TensorProto.FLOAT))
     for value in [value for value in graph.input if value.name == name]:
         graph.input.remove(value)
@@ -72,7 +74,7 @@ def _remove_pairs(editor: Editor) -> None:
                     f"{editor.path.name} cannot be widened: node {name_of(node)!r} ({node.op_type}) is in no pair",
                     hint="Give the model from before it was quantized.",
                 )
-    _drop_unread_codes(editor.model)
+    _drop_unread_codes(editor)
 
 
 def _bounds(editor: Editor, quantizer: Any) -> tuple[float, float] | None:
@@ -84,11 +86,12 @@ def _bounds(editor: Editor, quantizer: Any) -> tuple[float, float] | None:
     return (codes.min - zero.item()) * step, (codes.max - zero.item()) * step
 
 
-def _drop_unread_codes(model: Any) -> None:
+def _drop_unread_codes(editor: Editor) -> None:
     """The parser looks at every initializer, and has no type for some codes."""
-    read = {name for node in every("NodeProto", model) for name in node.input}
-    for graph in every("GraphProto", model):
+    read = {name for node in every("NodeProto", editor.model) for name in node.input}
+    for graph in every("GraphProto", editor.model):
         read |= {value.name for value in (*graph.input, *graph.output)}
         for at in reversed(range(len(graph.initializer))):
             if graph.initializer[at].name not in read:
+                editor.places.pop(graph.initializer[at].name, None)
                 del graph.initializer[at]

@@ -78,7 +78,7 @@ def scale(s: Scope, x: int, *, mode: str, channel_axis: int, **terms: Array | No
     shape = {"UNIFORM": (), "CHANNEL": (-1, *[1] * (len(sizes) - 1)), "ELEMENTWISE": sizes}[mode]
     for role, op_type in (("scale", "Mul"), ("shift", "Add"), ("power", "Pow")):
         if (values := terms[role]) is not None:
-            value = s.add(op_type, value, s.like(values.reshape(shape), value))
+            value = s.add(op_type, value, s.like(np.asarray(values).reshape(shape), value))
     return value
 
 
@@ -147,9 +147,10 @@ def _operand(s: Scope, tensor: int, op: str, new_axis: int, *, may_flatten: bool
         return s.unsqueeze(s[tensor], [new_axis])
     node, shape = s.graph.producer.get(tensor), s.shape(tensor)
     if node and may_flatten and tensor in s.graph.constants and math.prod(shape[:-2]) == 1:
-        if s.is_stored(tensor) and len(s.graph.consumers[tensor]) == 1 and (values := s.known(tensor)) is not None:
-            matrix = values.reshape(shape[-2:])
-            return s.constant(matrix.T if op == "TRANSPOSE" else matrix, name=node.name)
+        if s.is_stored(tensor) and len(s.graph.consumers[tensor]) == 1:
+            return s.stored(
+                tensor, lambda values: values.reshape(shape[-2:]).transpose((1, 0) if op == "TRANSPOSE" else (0, 1))
+            )
         if node.op is Op.SHUFFLE and s.shape(node.reads[0]) == shape[-2:] and _only_reshapes(node.attrs):
             tensor, shape = node.reads[0], shape[-2:]
     last = len(shape) - 1

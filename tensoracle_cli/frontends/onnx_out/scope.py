@@ -1,7 +1,7 @@
 """The nodes of one ONNX graph as they are written, and what a layer's writer may ask for."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
@@ -11,6 +11,7 @@ import onnx
 import onnx_ir as ir
 
 from tensoracle_cli.arrays import Array, numpy_dtype
+from tensoracle_cli.deferred import Deferred
 from tensoracle_cli.dtypes import LARGEST
 from tensoracle_cli.errors import OracleLacksError, UnsupportedError
 from tensoracle_cli.ir.graph import Graph, Node
@@ -94,7 +95,7 @@ class Scope:
             return None
         node, dtype = self.graph.producer[tensor], numpy_dtype(self.dtype(tensor))
         if node.op is Op.CONSTANT and node.attrs["weights"] is not None:
-            return node.attrs["weights"].reshape(node.attrs["shape"]).astype(dtype, copy=False)
+            return np.asarray(node.attrs["weights"], dtype).reshape(node.attrs["shape"])
         if tensor not in self.file.folded:
             try:
                 self.file.folded[tensor] = fold(self.graph, tensor).astype(dtype)
@@ -106,13 +107,28 @@ class Scope:
         if tensor in self.values:
             return self.values[tensor]
         if tensor not in self.file.stored:
-            self.file.stored[tensor] = self.constant(self.known(tensor), name=self.graph.producer[tensor].name)
+            self.file.stored[tensor] = self.stored(tensor, lambda values: values)
         return self.file.stored[tensor]
+
+    def stored(self, tensor: int, arrange: Callable[[Array], Array]) -> ir.Value:
+        """A constant, reshaped or transposed. Deferred weights are made only as the file is written."""
+        node = self.graph.producer[tensor]
+        if not isinstance(weights := node.attrs.get("weights"), Deferred):
+            return self.constant(arrange(np.asarray(self.known(tensor))), name=node.name)
+        shape, dtype = node.attrs["shape"], onnx_type(self.dtype(tensor))
+
+        def made() -> ir.Tensor[Array]:
+            return ir.Tensor(np.ascontiguousarray(arrange(np.asarray(weights).reshape(shape))))
+
+        sizes = ir.Shape(arrange(np.broadcast_to(0, shape)).shape)
+        return self._initializer(ir.LazyTensor(made, dtype, sizes, name=unique(node.name, self.file.value_names)))
 
     def constant(self, values: Any, dtype: str | None = None, *, name: str | None = None) -> ir.Value:
         name = unique(name or f"{self.layer.name}:constant", self.file.value_names)
-        tensor = ir.Tensor(np.asarray(values, dtype and numpy_dtype(dtype), order="C"), name=name)
-        value = ir.Value(name=name, shape=tensor.shape, type=ir.TensorType(tensor.dtype), const_value=tensor)
+        return self._initializer(ir.Tensor(np.asarray(values, dtype and numpy_dtype(dtype), order="C"), name=name))
+
+    def _initializer(self, tensor: ir.Tensor[Array] | ir.LazyTensor) -> ir.Value:
+        value = ir.Value(name=tensor.name, shape=tensor.shape, type=ir.TensorType(tensor.dtype), const_value=tensor)
         self.file.initializers.append(value)
         return value
 

@@ -26,7 +26,11 @@ def _weights(s: Scope, x: int, tensor: int | None, role: str, shape: Dims) -> Va
     if tensor is not None:
         return s[tensor]
     values = s.layer.attrs[role]
-    return None if values is None else s.constant(values.reshape(shape), s.dtype(x), name=f"{s.layer.name}:{role}")
+    return (
+        None
+        if values is None
+        else s.constant(np.asarray(values).reshape(shape), s.dtype(x), name=f"{s.layer.name}:{role}")
+    )
 
 
 def convolution(s: Scope, x: int, kernel_in: int | None = None, bias_in: int | None = None, /, **attrs: Any) -> Value:

@@ -1,0 +1,46 @@
+"""Large weights that are not kept in memory, and are made again whenever a layer needs them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from tensoracle_cli.arrays import Array, numpy_dtype
+
+FEWEST = 1 << 14  # Values. Fewer are not worth deferring, and TensorRT may read them to infer a shape.
+FLOATS = ("float32", "float16", "bfloat16")
+
+
+class Deferred:
+    """Stands where a layer has a flat array of floats. `np.asarray` gives that array."""
+
+    def __init__(self, dtype: str, size: int, unrounded: Callable[[], Array], digest: str | None = None) -> None:
+        """`unrounded` gives the values in fp32, in any shape."""
+        self.dtype, self.size, self.unrounded, self.known_digest = numpy_dtype(dtype), size, unrounded, digest
+        self.nbytes = size * self.dtype.itemsize
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        values = self.unrounded().astype(self.dtype, order="C", copy=False).reshape(-1)
+        return np.array(values, dtype, copy=copy or None)
+
+
+def narrowed(size: int, unrounded: Callable[[], Array], dtype: str) -> "Array | Deferred":
+    """fp32 values as flat weights of a narrower float type."""
+    made = Deferred(dtype, size, unrounded)
+    return made if size >= FEWEST else np.asarray(made)
+
+
+def digest_of(weights: "Array | Deferred") -> str:
+    """Of the bytes, in C order."""
+    if isinstance(weights, Deferred):
+        weights.known_digest = weights.known_digest or digest_of(np.asarray(weights))
+        return weights.known_digest
+    return xxhash.xxh3_128_hexdigest(weights.ravel().view(np.uint8).data)
+
+
+def described(attribute: object) -> str:
+    """A layer's attribute as text that is equal for equal values."""
+    if isinstance(attribute, np.ndarray | Deferred):
+        return f"{attribute.dtype} {digest_of(attribute)}"
+    return repr(attribute)
