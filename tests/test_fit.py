@@ -224,7 +224,7 @@ def test_a_damaged_entry_is_named(cli, pair, kind):
     assert f"int8.a.{kind}" in cli("check", *pair, "fit.safetensors", "-p", "int8", code=2).err
 
 
-@given(st.integers(0, 999), st.sampled_from([3, 64, 150]), st.sampled_from(["int4", "int8", "float8_e4m3fn"]))
+@given(st.integers(0, 999), st.sampled_from([3, 64, 150, 300]), st.sampled_from(["int4", "int8", "float8_e4m3fn"]))
 def test_the_codes_are_those_of_gptq_as_its_paper_gives_it(seed, depth, dtype):
     weights, x = normal(3, depth, seed=seed).astype(np.float64), activations(40, depth, seed=seed).astype(np.float64)
     gram, steps = gptq.damped(x.T @ x), np.full((3, 1), 0.3)
