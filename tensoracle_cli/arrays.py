@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensoracle_cli.dtypes import is_float
+from tensoracle_cli.threads import in_runs
 
 Array = NDArray[Any]
 
@@ -31,7 +32,14 @@ def widen(x: Array) -> Array:
     """Exactly the same values, in a type that NumPy and TensorRT's bindings both know."""
     if x.dtype.type.__module__ == "numpy":
         return x
-    return x.astype(np.float32 if is_float(x.dtype.name) else np.int8)
+    return as_fp32(x) if is_float(x.dtype.name) else x.astype(np.int8)
+
+
+def as_fp32(x: Array) -> Array:
+    """A copy, in C order."""
+    given, made = x.reshape(-1), np.empty(x.size, np.float32)
+    in_runs(lambda run: np.copyto(made[run], given[run], "unsafe"), x.size)
+    return made.reshape(x.shape)
 
 
 def packed(array: Array) -> Array:

@@ -5,6 +5,7 @@ import numpy as np
 from tensoracle_cli.arrays import Array
 from tensoracle_cli.dtypes import LARGEST, SMALLEST_POSITIVE, largest_code
 from tensoracle_cli.ir.rounding import round_to
+from tensoracle_cli.threads import in_runs
 
 E4M3, E8M0 = "float8_e4m3fn", "float8_e8m0fnu"
 _AT_ONCE = 1 << 20  # Values.
@@ -20,8 +21,11 @@ def block_peaks(weights: Array, block: int | None) -> Array:
     """With no block, of each row."""
     shape = (weights.shape[1] // block, block) if block else (1, weights.shape[1])
     peaks = np.empty((len(weights), shape[0]), weights.dtype)
-    for rows in row_runs(weights):
+
+    def fill(rows: slice) -> None:
         peaks[rows] = np.abs(weights[rows]).reshape(len(peaks[rows]), *shape).max(-1, initial=0)
+
+    in_runs(fill, *weights.shape)
     return peaks
 
 

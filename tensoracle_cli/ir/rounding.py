@@ -4,6 +4,7 @@ import numpy as np
 
 from tensoracle_cli.arrays import Array, carrier, numpy_dtype
 from tensoracle_cli.dtypes import LARGEST, QUANTIZED_RANGE, is_float, largest_code
+from tensoracle_cli.threads import in_runs
 
 # The bits of mantissa, and the lowest normal exponent.
 _LAYOUTS = {"float16": (10, -14), "float8_e4m3fn": (3, -6), "float4_e2m1fn": (1, 0)}
@@ -19,16 +20,20 @@ def round_to(x: Array, dtype: str) -> Array:
     x = np.asarray(x)
     with np.errstate(all="ignore"):
         if dtype in _LAYOUTS and x.dtype == np.float32 and x.size >= _BLOCK:
-            return _round_by_adding(x, *_LAYOUTS[dtype])
+            given = x.transpose(order := np.argsort(x.strides)[::-1]).reshape(-1)  # As it lies in memory.
+            result = np.empty_like(given)
+            in_runs(lambda run: _round_by_adding(given[run], result[run], *_LAYOUTS[dtype]), x.size)
+            return result.reshape([x.shape[axis] for axis in order]).transpose(np.argsort(order))
         return x.astype(numpy_dtype(dtype)).astype(np.float32)
 
 
-def _round_by_adding(x: Array, mantissa: int, lowest_exponent: int) -> Array:
+@np.errstate(all="ignore")
+def _round_by_adding(x: Array, result: Array, mantissa: int, lowest_exponent: int) -> None:
     """Several times faster than NumPy's conversions, which would take most of the oracle's time.
 
     Adding a number whose last bit is worth one step of the narrow type makes float32 do the rounding.
     """
-    result, scratch = np.empty_like(x), np.empty(_BLOCK, np.float32)
+    scratch = np.empty(_BLOCK, np.float32)
     reach = np.float32(2.0**lowest_exponent), np.float32(2.0**16)
     with np.nditer(
         [x, result], ["external_loop", "buffered"], [["readonly"], ["writeonly"]], buffersize=_BLOCK
@@ -44,7 +49,6 @@ def _round_by_adding(x: Array, mantissa: int, lowest_exponent: int) -> Array:
             out *= 2.0**112  # From 2^16 up, where fp16 overflows, so does this.
             out *= 2.0**-112
             out_bits |= np.bitwise_and(given, 0x80000000, out=bits)  # Zero keeps its sign.
-    return result
 
 
 def overflows(x: Array, dtype: str) -> Array | None:

@@ -9,6 +9,7 @@ from tensoracle_cli.cache.manifest import Json, Manifest
 from tensoracle_cli.declaration import ValueRange
 from tensoracle_cli.engine.building import BuilderOptions, build_plan, require_buildable, way_round_a_crash
 from tensoracle_cli.events import Listener
+from tensoracle_cli.model import room
 from tensoracle_cli.model.plan_requests import PlanRequest, changed_underway
 from tensoracle_cli.model.samples import Data
 from tensoracle_cli.model.shapes import values_from_data
@@ -65,6 +66,7 @@ class Blueprint:
     def build(self, listener: Listener) -> tuple[Manifest, memoryview]:
         request, variant, graph = self._request, self._variant, self._graph
         doing = f"building the {variant.precision} plan of {request.name}"
+        room.require_for_build(graph, doing)
         with activity.step(doing, in_tensorrt=True, hint=way_round_a_crash(graph)):
             made, sms = variant.definition.network_for(graph), self.record["outcome"]["target"]["sms"]
             with made.network.reservations.filled(made.graph):

@@ -4,20 +4,19 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tensoracle_cli.arrays import FOUR_BIT
 from tensoracle_cli.calibration.observing import Observer
 from tensoracle_cli.calibration.scales import by_fitting
 from tensoracle_cli.clock import Clock
 from tensoracle_cli.comparison.limits import Limits
 from tensoracle_cli.comparison.verdict import Verdict
 from tensoracle_cli.errors import UnsupportedError
-from tensoracle_cli.ir.graph import Graph
-from tensoracle_cli.ir.operators import WEIGHT_ATTRIBUTES, Op
+from tensoracle_cli.ir.operators import Op
 from tensoracle_cli.ir.precision import FP32, AnyPrecision, Calibration, Format, Precision
 from tensoracle_cli.ir.products import products_of
 from tensoracle_cli.model.baseline import Baseline
 from tensoracle_cli.model.definition import TypedBy
 from tensoracle_cli.model.judging import Row
+from tensoracle_cli.model.room import weight_bytes
 from tensoracle_cli.model.trials import Rules, Trials, rules_for
 from tensoracle_cli.passes.arithmetic import Shares
 from tensoracle_cli.passes.formats import FORMATS
@@ -138,7 +137,7 @@ class Trier:
         if candidate.precision == FP32:  # It needs no limit of its own, only finite outputs.
             passed = not any(verdict.passed is False for verdict in verdicts.values())
         candidate.rules, candidate.verdicts = rules, verdicts
-        candidate.shares, candidate.weight_bytes = judging.baseline.model.shares(variant), _weight_bytes(variant.graph)
+        candidate.shares, candidate.weight_bytes = judging.baseline.model.shares(variant), weight_bytes(variant.graph)
         if passed and tuning and aim and candidate.precision != FP32:
             passed = tuning.judge(rules, aim)[0]
         if passed:
@@ -156,10 +155,3 @@ class Trier:
         write_scales(path, found.entries, seen.plain.definition.made_for, "fit", found.digests)
         candidate.scales = path
         return self._plain.with_fitted(path)
-
-
-def _weight_bytes(graph: Graph) -> int:
-    stored = (
-        value for node in graph.nodes for name in WEIGHT_ATTRIBUTES if (value := node.attrs.get(name)) is not None
-    )
-    return sum(value.size // 2 if value.dtype.name in FOUR_BIT else value.nbytes for value in stored)

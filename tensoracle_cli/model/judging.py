@@ -20,6 +20,7 @@ from tensoracle_cli.errors import (
 )
 from tensoracle_cli.ir.precision import FP32, AnyPrecision
 from tensoracle_cli.ir.products import longest_depth
+from tensoracle_cli.model import room
 from tensoracle_cli.model.baseline import Baseline, Outputs, References
 from tensoracle_cli.model.cached_plans import obtain
 from tensoracle_cli.model.engines import Engine, running
@@ -29,6 +30,8 @@ from tensoracle_cli.model.source import Device
 from tensoracle_cli.oracle.evaluate import ROUNDINGS, Oracle
 from tensoracle_cli.oracle.rewrites import with_wide_sums
 from tensoracle_cli.passes.arithmetic import Shares
+
+_LARGEST_BASELINE_PLAN = 4 << 30  # Bytes of fp32 weights. The oracle gives the same baseline, to about 1e-6.
 
 
 @dataclass
@@ -124,7 +127,7 @@ class Judge:
 
     @cached_property
     def _fp32_engine(self) -> Outputs | None:
-        if not self._on_gpu or self._baseline.is_as_written:
+        if not self._on_gpu or self._baseline.is_as_written or self._is_too_large:
             return None
         try:
             with self._part(FP32):
@@ -134,6 +137,12 @@ class Judge:
         except (BuildError, ExecutionError) as error:  # The others are then measured against the oracle.
             self._fp32_error = error
             return None
+
+    @cached_property
+    def _is_too_large(self) -> bool:
+        """For an fp32 plan that nobody asked for."""
+        graph = self._baseline.plain.graph
+        return room.weight_bytes(graph) > _LARGEST_BASELINE_PLAN or not room.can_build(graph)
 
     def _part(self, precision: AnyPrecision) -> AbstractContextManager[None]:
         return activity.part(str(precision)) if self._survive else nullcontext()
@@ -145,6 +154,8 @@ class Judge:
         variant = self._baseline.at(row.precision, model)
         if self._on_gpu or target.asked_sm:
             target.require(variant.needs)
+        if self._on_gpu and not room.can_build(variant.graph):  # Before the oracle's work. A cached plan will do.
+            obtain(request_for_variant(model, variant), self._baseline.listener)
         row.precision, row.notes, row.shares = variant.precision, list(variant.warnings), model.shares(variant)
         if variant.definition.doubts and not self._references:  # The baseline is as wrong as the engine.
             row.notes = [note for note in row.notes if note not in variant.definition.doubts]
@@ -188,6 +199,8 @@ class Judge:
         outputs = (fp32 if is_fp32 else None) or self._run_engine(model, variant)
         if is_fp32 and roundings is None and not self._references:
             return
+        if not (is_fp32 or self._references or self._baseline.is_as_written) and self._is_too_large:
+            row.notes.append("measured against the oracle's fp32, as an fp32 plan would be very large")
         against = self._references or (None if is_fp32 else fp32) or self._baseline.exact
         row.measured = self._baseline.tally(outputs, against, self._limits, row.precision)
         if roundings is not None:

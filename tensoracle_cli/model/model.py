@@ -19,6 +19,7 @@ from tensoracle_cli.ir.graph import Graph
 from tensoracle_cli.ir.operators import Op
 from tensoracle_cli.ir.precision import FP32, AnyPrecision, Float, Precision
 from tensoracle_cli.ir.products import products_of
+from tensoracle_cli.model import room
 from tensoracle_cli.model.definition import Definition, TypedBy
 from tensoracle_cli.model.plan_requests import digests
 from tensoracle_cli.model.reader import Reader
@@ -130,6 +131,7 @@ class Model:
         warnings = self._policy_warnings(definition, precision)
         scales = Scales(self._reader.weights, lambda: definition.made_for)
         placement = decide(definition.graph, replace(precision, sums=self.source.sums), self.rules, scales)
+        room.require_for_codes(placement)
         warnings += [*placement.warnings, *scales.warnings()]
         return Variant(definition, precision, warnings, placement)
 

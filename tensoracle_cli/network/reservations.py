@@ -70,6 +70,6 @@ class Reservations:
 
 def _as_fingerprinted(deferred: Deferred) -> Array:
     values = np.asarray(deferred)
-    if deferred.known_digest not in (None, digest_of(values)):
+    if deferred.known_digest and deferred.known_digest != digest_of(values):
         raise BuildError("the weights changed while they were in use, so nothing was built", hint="Run it again.")
     return values

@@ -20,6 +20,7 @@ from tensoracle_cli.ir.rounding import quantize, scale_for
 from tensoracle_cli.passes.fitted import Rounded
 from tensoracle_cli.passes.scales import LayerScales
 from tensoracle_cli.passes.weights import finite_weights_of, joined_weights
+from tensoracle_cli.threads import in_runs
 
 
 class Site:
@@ -188,11 +189,14 @@ class Site:
         """The weights' codes in their own type. Each divisor is N x blocks."""
         weights = self.weights.reshape(len(self.weights), -1)
         codes = np.empty(weights.shape, numpy_dtype(self._codes))
-        for rows in grids.row_runs(weights):
+
+        def fill(rows: slice) -> None:
             ratios = weights[rows]
             for each in divisors:
                 ratios = grids.over_blocks(ratios, each[rows], np.divide)
             codes[rows] = quantize(ratios, self._codes)
+
+        in_runs(fill, *weights.shape)
         return codes.reshape(self.weights.shape)
 
     def dequantized(self, codes: Array, scales: Array, floats: Float, *, axis: int) -> int:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensoracle_cli.arrays import Array, numpy_dtype
+from tensoracle_cli.arrays import Array, as_fp32, numpy_dtype
 from tensoracle_cli.deferred import FEWEST, FLOATS, Deferred, digest_of
 from tensoracle_cli.errors import BuildError
 from tensoracle_cli.tensors.stored import StoredTensor, reading
@@ -64,7 +64,8 @@ class Place(NamedTuple):
 
     def floats(self) -> Array:
         """In fp32. BLAS takes no values that are out of line, as an ONNX file's may be."""
-        return np.require(self.stored(), np.float32, "A")
+        stored = self.stored()
+        return stored if stored.dtype == np.float32 and stored.flags.aligned else as_fp32(stored)
 
 
 class Recognizer:

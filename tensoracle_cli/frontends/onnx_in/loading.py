@@ -25,13 +25,13 @@ _LEFT = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorPro
 _MOST_FIELDS = {ModelProto: 10_000, GraphProto: 1_000_000, TensorProto: 100}  # Past these, protobuf reads the rest.
 
 
-class Loaded(NamedTuple):
+class ModelFile(NamedTuple):
     model: Any
     places: dict[str, Place]  # The initializers whose values the model does not hold.
     external: list[Path]
 
 
-def load(path: Path) -> Loaded:
+def load(path: Path) -> ModelFile:
     require_size(path, MAX_BYTES)
     if head := first_bytes(path):
         file, model = MappedFile(path), ModelProto()
@@ -39,7 +39,7 @@ def load(path: Path) -> Loaded:
             spans = _merge_but_weights(model, file.array("uint8", 0, len(file)).data)
             if model.graph.output:
                 external = external_files(model, path)
-                return Loaded(model, _places(model, file, spans), external)
+                return ModelFile(model, _places(model, file, spans), external)
     raise wrong_kind(path, head, "an ONNX model", hint="It may be truncated.")
 
 

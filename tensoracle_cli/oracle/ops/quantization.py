@@ -35,7 +35,7 @@ def quantize(x: Array, scale: Array, zero: Array | None = None, *, axis: int, ty
 
 def dequantize(codes: Array, scale: Array, zero: Array | None = None, *, axis: int) -> Array:
     _require_symmetric(zero)
-    return codes.astype(np.float32, copy=False) * spread(scale, codes.shape, axis)
+    return np.multiply(codes, spread(scale, codes.shape, axis), dtype=np.float32)
 
 
 def clipped_share(x: Array, scale: Array, axis: int, dtype: str) -> float:
