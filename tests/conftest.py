@@ -2,6 +2,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from helpers import Result, json_or_none
+from tensoracle_cli.cache.remote.connection import READ_ONLY, TIMEOUT, URL
 from tensoracle_cli.cli.main import execute
 from tensoracle_cli.engine import cuda
 from tensoracle_cli.engine.target import Target
@@ -29,7 +30,8 @@ def workspace(request, tmp_path, monkeypatch):
     """Each test has its own folder and cache. Only the tests marked `gpu` see a GPU."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("TENSORACLE_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.delenv("NVIDIA_TF32_OVERRIDE", raising=False)
+    for name in ("NVIDIA_TF32_OVERRIDE", URL, READ_ONLY, TIMEOUT):
+        monkeypatch.delenv(name, raising=False)
     if request.node.get_closest_marker("gpu"):
         try:
             target = Target.here()

@@ -1,11 +1,15 @@
 """What users have stored must open in every later release."""
 
+import platform
 import shutil
 
 import numpy as np
 import pytest
 
 from helpers import DATA
+from tensoracle_cli.cache.manifest import read_manifest
+from tensoracle_cli.cache.remote import sharing
+from tensoracle_cli.events import Listener
 
 SOURCE = ("recipe.py", "weights.safetensors", "scales.safetensors", "--precision", "int8", "--policy", "policy.toml")
 
@@ -30,6 +34,16 @@ def test_a_cache_entry_and_an_exported_plan_open(cli, sample, precision, source)
     changes = cli("build", *source, "--json").json["changes"]
     assert all(change.startswith(("library ", "tensoracle itself ")) for change in changes)
     assert entry["key"] in [each["key"] for each in cli("cache", "prune", "--all", "--json").json["removed"]]
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the sample is of x86-64")
+def test_a_remote_cache_opens(cli, monkeypatch):
+    monkeypatch.setenv("TENSORACLE_REMOTE_CACHE", str(shutil.copytree(DATA / "remote-1", "store")))
+    manifest = read_manifest(DATA / "cache-2/exported.plan.json")
+    assert [entry["key"] for entry in cli("cache", "verify", "--remote", "--json").json["entries"]] == [manifest.key]
+    store = sharing.connect(Listener())
+    assert store.fetch(manifest.identity, bool)[1] == (DATA / "cache-2/exported.plan").read_bytes()
+    assert store.fetch_kernels(manifest.key, "0123456789abcdef.kernels").endswith(b"kernels")
 
 
 def test_scales_limits_and_a_policy_of_format_1_open(cli, stored):

@@ -66,6 +66,8 @@ def _of_request(old: Json, new: Json, files: Json) -> Iterator[str]:
         if part == "weights":
             edited = [name for name, now in zip(files[part], after, strict=True) if now not in before]
             yield from [f"{name} changed" for name in edited] or ["the list of weights files changed"]
+        elif part == "plugins":
+            yield "a --plugin changed"
         elif files.get(part):
             yield f"{files[part]} changed"
         else:

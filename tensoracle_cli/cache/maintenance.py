@@ -1,9 +1,11 @@
 """Listing, verifying and pruning the cache."""
 
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TypeVar
 
 from tensoracle_cli.cache import layout, store
 from tensoracle_cli.cache.changes import last_use
@@ -20,6 +22,9 @@ class Listed:
     last_used: float
     manifest: Manifest | None
     problem: str | None = None
+
+
+L = TypeVar("L", bound=Listed)
 
 
 @dataclass(frozen=True)
@@ -72,20 +77,31 @@ def verify() -> list[Listed]:
 
 
 def prune(*, unused_for: float | None, max_bytes: int | None, everything: bool, dry_run: bool) -> Pruned:
-    entries = listed()
-    removed, busy, kept = [], [], sum(entry.bytes for entry in entries)
-    for entry in sorted(entries, key=lambda entry: (not entry.problem, entry.last_used)):
-        too_old = unused_for is not None and time.time() - entry.last_used > unused_for
-        if everything or entry.problem or too_old or (max_bytes is not None and kept > max_bytes):
-            if dry_run or _remove(entry):
-                removed.append(entry)
-                kept -= entry.bytes
-            else:
-                busy.append(entry)
+    removed, busy, kept = evict(listed(), unused_for, max_bytes, everything, lambda each: dry_run or _remove(each))
     debris = _clear_staging(dry_run)
     if not dry_run:
         _clear_bookkeeping(everything)
     return Pruned(removed, busy, debris, kept, dry_run)
+
+
+def evict(
+    entries: list[L],
+    unused_for: float | None,
+    max_bytes: int | None,
+    everything: bool,
+    remove: Callable[[L], bool],
+) -> tuple[list[Listed], list[Listed], int]:
+    """Those that were removed, those that `remove` would not take, and the bytes that are left."""
+    removed, busy, kept = list[Listed](), list[Listed](), sum(entry.bytes for entry in entries)
+    for entry in sorted(entries, key=lambda entry: (not entry.problem, entry.last_used)):
+        too_old = unused_for is not None and time.time() - entry.last_used > unused_for
+        if everything or entry.problem or too_old or (max_bytes is not None and kept > max_bytes):
+            if remove(entry):
+                removed.append(entry)
+                kept -= entry.bytes
+            else:
+                busy.append(entry)
+    return removed, busy, kept
 
 
 def _remove(entry: Listed) -> bool:

@@ -81,7 +81,10 @@ class Manifest:
 
 
 def read_manifest(path: Path) -> Manifest:
-    text = read_text(path, MAX_BYTES)
+    return parse_manifest(read_text(path, MAX_BYTES), path)
+
+
+def parse_manifest(text: str | bytes, path: Path | str) -> Manifest:
     try:
         body = json.loads(text)
         if body.pop("checksum") != digest.of_json(body):

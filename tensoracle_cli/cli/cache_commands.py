@@ -1,7 +1,7 @@
 """The verbs under `cache`."""
 
 from collections.abc import Callable
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -11,14 +11,24 @@ from tensoracle_cli.cli.reports.document import Document, Line
 
 DAMAGE_FOUND = 1
 
+Remote = Annotated[bool, Option("--remote", help="The store that TENSORACLE_REMOTE_CACHE names, not the local cache.")]
 
-def ls(*, out: Output) -> None:
+
+def _chosen(remote: bool) -> tuple[Any, str]:
+    """What has `listed`, `verify` and `prune`, and where it is."""
+    from tensoracle_cli.cache import layout, maintenance
+    from tensoracle_cli.cache.remote.maintenance import RemoteCache
+
+    return ((store := RemoteCache()), store.shown) if remote else (maintenance, str(layout.root()))
+
+
+def ls(remote: Remote = False, *, out: Output) -> None:
     """List the entries, most recently used first."""
-    from tensoracle_cli.cache import maintenance
     from tensoracle_cli.cli.reports import entries
 
-    found = maintenance.listed()
-    out.show(entries.listed_json(found), lambda: entries.listed_document(found))
+    cache, where = _chosen(remote)
+    found = cache.listed()
+    out.show(entries.listed_json(found, where), lambda: entries.listed_document(found, where))
 
 
 def prune(
@@ -30,26 +40,26 @@ def prune(
     ] = None,
     everything: Annotated[bool, Option("--all", help="Remove every entry.")] = False,
     dry_run: Annotated[bool, Option("--dry-run", help="Only say what would be removed.")] = False,
+    remote: Remote = False,
     *,
     out: Output,
 ) -> None:
     """Remove entries. With no option, only debris."""
-    from tensoracle_cli.cache import maintenance
     from tensoracle_cli.cli.reports import entries
 
     age, size = quantity("--unused-for", unused_for, SECONDS), quantity("--max-size", max_size, BYTES)
-    pruned = maintenance.prune(unused_for=age, max_bytes=size, everything=everything, dry_run=dry_run)
+    pruned = _chosen(remote)[0].prune(unused_for=age, max_bytes=size, everything=everything, dry_run=dry_run)
     out.show(entries.pruned_json(pruned), lambda: entries.pruned_document(pruned))
 
 
-def verify(*, out: Output) -> int:
+def verify(remote: Remote = False, *, out: Output) -> int:
     """Hash every plan again. Exits 1 if one is damaged."""
-    from tensoracle_cli.cache import maintenance
     from tensoracle_cli.cli.reports import entries
 
-    found = maintenance.verify()
+    cache, where = _chosen(remote)
+    found = cache.verify()
     passed = not any(entry.problem for entry in found)
-    out.show({"passed": passed, **entries.listed_json(found)}, lambda: entries.verified_document(found))
+    out.show({"passed": passed, **entries.listed_json(found, where)}, lambda: entries.verified_document(found))
     return 0 if passed else DAMAGE_FOUND
 
 

@@ -61,6 +61,7 @@ class Blueprint:
             "builder": digest.of_json(asdict(self._options)),
             "library": asked["library"],
             "tf32_override": asked["tf32_override"],
+            **({"plugins": asked["plugins"]} if "plugins" in asked else {}),
         }
 
     def build(self, listener: Listener) -> tuple[Manifest, memoryview]:
@@ -71,8 +72,12 @@ class Blueprint:
             made, sms = variant.definition.network_for(graph), self.record["outcome"]["target"]["sms"]
             with made.network.reservations.filled(made.graph):
                 plan = build_plan(made.network, self._options, request.target, sms, listener)
-        manifest = Manifest(
-            record=self.record,
+        return self.manifest_of(plan, self.record["outcome"]["target"]), plan
+
+    def manifest_of(self, plan: bytes | memoryview, target: Json) -> Manifest:
+        request, variant, graph = self._request, self._variant, self._graph
+        return Manifest(
+            record=self.record | {"outcome": self.record["outcome"] | {"target": target}},
             name=request.name,
             files=request.files,
             precision=str(variant.precision),
@@ -84,4 +89,3 @@ class Blueprint:
             plan_digest=digest.of_bytes(plan),
             identity=self.identity,
         )
-        return manifest, plan

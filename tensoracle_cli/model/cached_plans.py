@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from tensoracle_cli import support
 from tensoracle_cli.cache import changes, shortcuts, store
 from tensoracle_cli.cache.manifest import Json, prefix_of
+from tensoracle_cli.cache.remote import sharing
 from tensoracle_cli.errors import BuildError
 from tensoracle_cli.events import Listener
 from tensoracle_cli.model.plan_requests import PlanRequest
@@ -28,11 +29,19 @@ def obtain(request: PlanRequest, listener: Listener, *, force: bool = False, loa
     """With `load`, the entry comes with its plan's checked bytes."""
     built = _Lookup(request, listener, force, load).result()
     manifest = built.entry.manifest
+    if remote := _remote_for(manifest.identity, listener):
+        remote.share(manifest, built.entry.plan, is_new=built.cache == "miss")
     for warning in filter(None, (*manifest.warnings, support.caveat(manifest.targets, manifest.library))):
         listener.warn(warning)
     if manifest.tf32_override not in (None, "0"):
         listener.warn(f"NVIDIA_TF32_OVERRIDE={manifest.tf32_override} is set, so fp32 products may use TF32")
     return built
+
+
+def _remote_for(identity: Json | None, listener: Listener) -> sharing.Sharing | None:
+    """A network that cannot be read whole is known by this machine's paths, so it is not shared."""
+    remote = sharing.connect(listener)
+    return remote if identity and "unread" not in identity else None
 
 
 class _Lookup:
@@ -83,6 +92,10 @@ class _Lookup:
                 store.remove(folder)
             if old and blueprint.is_reusable and not self._force:
                 return self._hit(old, blueprint.record, blueprint.warnings)
+            remote = None if self._force else _remote_for(blueprint.identity, self._listener)
+            if remote and (found := remote.fetch(blueprint.identity, self._request.target.accepts)):
+                target, plan = found
+                return Built(store.publish(blueprint.manifest_of(plan, target), plan), "hit")
             if changed := self._why(blueprint, old is not None, bool(damaged)):
                 self._listener.note(f"cache miss: {'; '.join(changed)}")
             return Built(store.publish(*blueprint.build(self._listener)), "miss", changed)

@@ -3,7 +3,6 @@
 import time
 from typing import Any
 
-from tensoracle_cli.cache import layout
 from tensoracle_cli.cache.maintenance import Listed, Pruned
 from tensoracle_cli.cli.reports.document import Column, Document, Line, Table, counted, size
 
@@ -57,12 +56,12 @@ def _total(entries: list[Listed]) -> str:
     return f"{counted(len(entries), 'entry', 'entries')}, {size(sum(entry.bytes for entry in entries))}"
 
 
-def listed_json(entries: list[Listed]) -> dict[str, Any]:
-    return {"dir": layout.root(), "entries": [_entry_json(entry) for entry in entries]}
+def listed_json(entries: list[Listed], where: str) -> dict[str, Any]:
+    return {"dir": where, "entries": [_entry_json(entry) for entry in entries]}
 
 
-def listed_document(entries: list[Listed]) -> Document:
-    return Document("cache", [*_table(entries), Line(f"{_total(entries)}, in {layout.root()}")])
+def listed_document(entries: list[Listed], where: str) -> Document:
+    return Document("cache", [*_table(entries), Line(f"{_total(entries)}, in {where}")])
 
 
 def verified_document(entries: list[Listed]) -> Document:

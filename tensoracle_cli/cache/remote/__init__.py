@@ -1,0 +1,1 @@
+"""The cache that a fleet shares, behind the local one."""
