@@ -1,15 +1,17 @@
 """The TensorRT libraries, and the GPU generations (SMs) that each runs on."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tensoracle_cli.errors import listing
 
 RTX = "tensorrt-rtx"
 ENTERPRISE = "tensorrt"
 
-SMS = (75, 80, 86, 89, 90, 100, 120, 121)
+SMS = (75, 80, 86, 87, 89, 90, 100, 103, 110, 120, 121)
 RTX_TARGETS = (75, 80, 86, 89, 120, 121)
+RTX_REFUSES = (90, 100)  # Not even --allow-untested-sm tries these.
 
+EXPORT_HINT = "`tensoracle export` writes an ONNX file, which that machine's own TensorRT can build."
 EXTRA_HINT = "Install the [tensorrt] extra, which brings TensorRT 11."
 
 
@@ -19,6 +21,7 @@ class Library:
 
     name: str
     version: str
+    cuda: int | None = field(default=None, compare=False)  # The major version that it needs, where known.
 
     def __str__(self) -> str:
         return f"{self.name} {self.version}"

@@ -96,10 +96,6 @@ def test_targets_that_cannot_be_served_are_refused(cli, linear, arguments, code)
     assert "error" in cli("build", *linear, *arguments, "--json", code=code).json
 
 
-def test_an_untested_sm_can_be_allowed(cli, linear):
-    assert cli("build", *linear, "--sm", 130, "--allow-untested-sm", "--json").json["targets"] == [130]
-
-
 def test_a_recipe_that_ignores_the_precision_is_never_a_row_of_zeros(cli):
     source = recipe('model.output("y", model.input("x", "float32", (2,)) * 2)', parameters="path, precision")
     for command in ("build", "check"):

@@ -16,9 +16,12 @@ from helpers import normal, recipe, start
 from tensoracle_cli.clock import Clock
 from tensoracle_cli.comparison.limits import Limit, Limits
 from tensoracle_cli.comparison.tally import tally
+from tensoracle_cli.declaration import parse_input_shape
 from tensoracle_cli.events import Listener
 from tensoracle_cli.model.baseline import Baseline
+from tensoracle_cli.model.cached_plans import obtain
 from tensoracle_cli.model.candidates import Candidate
+from tensoracle_cli.model.plan_requests import request_for
 from tensoracle_cli.model.samples import open_data
 from tensoracle_cli.model.source import Source
 from tensoracle_cli.model.trials import Trials, rules_for
@@ -170,3 +173,13 @@ def test_on_a_gpu_each_candidate_that_passes_is_confirmed_and_timed(cli):
         "x=60x32:65x32:65x32" in result["chosen"]["arguments"]
         and "cache miss" not in cli(*shlex.split(result["gate"])[1:]).err
     )
+
+
+def test_a_time_limit_that_comes_during_a_build_stops_it_quietly(capfd):
+    name, weights = model()
+    source = Source(Path(name), (Path(weights),), {"x": parse_input_shape("4x32")})
+    clock = Clock(0, Listener())
+    with clock.running():
+        obtain(request_for(source, source.target(), None), clock)
+    assert clock.has_stopped and capfd.readouterr().err == ""
+    assert obtain(request_for(source, source.target(), None), clock).cache == "miss"

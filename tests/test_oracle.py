@@ -3,6 +3,7 @@ import math
 import weakref
 from collections import Counter
 from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -14,6 +15,7 @@ from helpers import inputs, normal, outputs, recipe
 from tensoracle_cli.arrays import numpy_dtype
 from tensoracle_cli.comparison import soundness
 from tensoracle_cli.comparison.tally import tally
+from tensoracle_cli.engine.target import Target
 from tensoracle_cli.errors import UnsupportedError
 from tensoracle_cli.ir.rounding import quantize, round_to
 from tensoracle_cli.model.model import Model
@@ -21,6 +23,7 @@ from tensoracle_cli.model.samples import Data
 from tensoracle_cli.model.source import Source
 from tensoracle_cli.network.readback import Readback
 from tensoracle_cli.oracle.evaluate import Oracle
+from tensoracle_cli.oracle.noise import NoisyOracle
 from tensoracle_cli.oracle.ops.pointwise import erf
 from tensoracle_cli.passes.formats import parse_precision
 
@@ -157,3 +160,21 @@ def test_an_engine_far_outside_the_predicted_range_is_called_out(held, predicted
 
     problem = soundness.assess(against_fp32(measured), list(map(against_fp32, predicted)), held, 1024)["y"].problem
     assert said in problem if said else problem is None
+
+
+@pytest.mark.parametrize(("product_error", "is_wrong"), [(7e-6, False), (3e-4, True)], ids=["right", "TF32"])
+def test_fp32_is_held_to_what_the_network_makes_of_a_right_engines_errors(product_error, is_wrong):
+    """The output is a small difference of two products, which magnifies their errors a hundredfold."""
+    body = """
+        x = model.input("x", "float32", (8, 1024))
+        model.output("y", layers.linear(x, "a") - layers.linear(x, "b"))
+    """
+    a, x = normal(64, 1024), normal(8, 1024)
+    b = a + 0.01 * normal(64, 1024, seed=1)
+    name, weights = recipe(body, a__weight=a, b__weight=b)
+    graph = Model(Source(Path(name), (Path(weights),)), Target.here(), Data()).at(None).graph
+    exact = [Oracle(graph).run({"x": x})]
+    engine = tally([{"y": x @ a.T * (1 + product_error * normal(8, 64)) - x @ b.T}], exact)
+    noisy = tally([NoisyOracle(graph).run({"x": x})], exact)
+    assert soundness.assess(engine, [], [], 1024)["y"].problem
+    assert bool(soundness.assess(engine, [], [], 1024, noisy)["y"].problem) == is_wrong

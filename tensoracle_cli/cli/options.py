@@ -123,6 +123,9 @@ def _source(
     allow_untested_sm: Annotated[
         bool, Option("--allow-untested-sm", help="Try an SM that the support table does not list.")
     ] = False,
+    plugin: Annotated[
+        list[Path] | None, Option(metavar="FILE", help="A library of plugins, for TensorRT 11. Repeatable.")
+    ] = None,
 ) -> "Source":
     from tensoracle_cli.declaration import parse_input_shape, parse_value_range
     from tensoracle_cli.ir.precision import Float
@@ -146,6 +149,7 @@ def _source(
         allow_untested_sm,
         Float(accumulate),
         {name: parse_value_range(text) for name, text in ranges.items()},
+        tuple(plugin or ()),
     )
 
 

@@ -25,18 +25,23 @@ class Soundness:
 
 
 def assess(
-    engine: Mapping[str, Verdict], roundings: Sequence[Mapping[str, Verdict]], held: Sequence[str], depth: int
+    engine: Mapping[str, Verdict],
+    roundings: Sequence[Mapping[str, Verdict]],
+    held: Sequence[str],
+    depth: int,
+    noisy: Mapping[str, Verdict] | None = None,
 ) -> dict[str, Soundness]:
     """`roundings` is empty for fp32. `held` names the narrow floats that the network computes in.
 
-    `depth` is the number of terms in its longest matmul or convolution.
+    `depth` is the number of terms in its longest matmul or convolution. `noisy` is the oracle with the errors of a
+    right fp32 engine in its products.
     """
-    noise = max(FP32_LIMIT, FP32_LIMIT_PER_TERM * depth)
     factor = FP16_FACTOR if "fp16" in held else FACTOR
     one_rounding = max((_ONE_ROUNDING[precision] for precision in held), default=0.0)
     found = {}
     for name, verdict in engine.items():
-        figures = verdict.comparison
+        figures, carried = verdict.comparison, noisy and noisy[name].comparison.relative_l2_error
+        noise = max(FP32_LIMIT, FP32_LIMIT_PER_TERM * depth, FACTOR * (carried or 0))
         predicted = [rounding[name].comparison.relative_l2_error for rounding in roundings]
         errors = [error for error in predicted if error is not None]
         # Integers may flip at a tie, and an oracle that overflows predicts no range.

@@ -21,7 +21,11 @@ from tensoracle_cli.network.definition import Network
 
 
 def require_buildable(graph: Graph, target: Target) -> None:
-    """Refuse what is known to fail inside the builder."""
+    """Refuse what is known to fail inside the builder, or to give a plan for another GPU."""
+    if target.library.name == support.RTX and target.sm and target.sm not in target.library.sms:
+        is_here = target.gpu and target.gpu.sm == target.sm
+        if not (is_here or hasattr(library.current().trt.ComputeCapability, f"SM{target.sm}")):
+            raise UnsupportedError(f"{target.library} cannot build for sm{target.sm}", hint=support.EXPORT_HINT)
     for node in graph.nodes if target.library.name == support.RTX else ():
         if node.op in (Op.NMS, Op.NON_ZERO):
             operator = "NonZero" if node.op is Op.NON_ZERO else "NonMaxSuppression"
@@ -38,9 +42,13 @@ def require_buildable(graph: Graph, target: Target) -> None:
         and source.op is Op.DEQUANTIZE
         and graph.tensors[source.reads[0]].dtype == "int8"
     ]
-    if int8_convolutions and target.library.is_rtx_1_6:
+    require_int8_convolutions(int8_convolutions, target)
+
+
+def require_int8_convolutions(names: Sequence[str], target: Target) -> None:
+    if names and target.library.is_rtx_1_6:
         raise UnsupportedError(
-            f"{target.library} cannot build an int8 convolution ({listing(int8_convolutions, 3)})",
+            f"{target.library} cannot build an int8 convolution ({listing(names, 3)})",
             hint="Use TensorRT-RTX 1.7 or the [tensorrt] extra, or hold the convolutions with --keep. "
             "--device cpu still predicts the error.",
         )
@@ -69,13 +77,13 @@ def build_plan(
 ) -> memoryview:
     loaded = library.current()
     trt, builder, is_rtx = loaded.trt, loaded.builder, target.library.name == support.RTX
-    with cuda.Context(target.gpu) if target.gpu else nullcontext(), _interruptible() as interrupted:
+    with cuda.Context(target.gpu) if target.gpu else nullcontext(), _interruptible() as stops:
         config = builder.create_builder_config()
         for flag in options.cleared_flags:
             config.clear_flag(getattr(trt.BuilderFlag, flag))
         config.profiling_verbosity = getattr(trt.ProfilingVerbosity, options.profiling_verbosity)
         config.builder_optimization_level = options.optimization_level
-        config.progress_monitor = monitor = _monitor(trt, listener, interrupted)
+        config.progress_monitor = monitor = _monitor(trt, listener, stops)
         _add_profile(builder, config, network, options)
         if is_rtx:
             _name_targets(trt, config, sms, target)
@@ -104,7 +112,7 @@ def _add_profile(builder: Any, config: Any, network: Network, options: BuilderOp
 def _name_targets(trt: Any, config: Any, sms: Sequence[int], target: Target) -> None:
     named = [getattr(trt.ComputeCapability, f"SM{sm}", None) for sm in sms]
     if None in named:  # sm90 runs a plan that names no target. An untested GPU is built for as it is.
-        is_untested_here = target.gpu and target.gpu.sm == sms[0] and sms[0] not in support.SMS
+        is_untested_here = target.gpu and target.gpu.sm == sms[0] and sms[0] not in target.library.sms
         named = [trt.ComputeCapability.CURRENT] if is_untested_here else []
     if named:
         config.num_compute_capabilities = len(named)
@@ -127,37 +135,44 @@ def _timing_cache(config: Any, target: Target) -> Iterator[None]:
 
 
 @contextmanager
-def _interruptible() -> Iterator[threading.Event]:
-    """KeyboardInterrupt would be raised inside a callback and lost there, so Ctrl-C sets a flag for the monitor."""
-    interrupted = threading.Event()
+def _interruptible() -> Iterator[list[BaseException]]:
+    """What is raised inside a callback is lost. So it is put in this list, which ends the build, and raised after."""
+    stops: list[BaseException] = []
     ours = (
         threading.current_thread() is threading.main_thread()
         and signal.getsignal(signal.SIGINT) is signal.default_int_handler
     )
     if ours:
-        signal.signal(signal.SIGINT, lambda *_: interrupted.set())
+        signal.signal(signal.SIGINT, lambda *_: stops.append(KeyboardInterrupt()))
     try:
-        yield interrupted
+        yield stops
     finally:
         if ours:
             signal.signal(signal.SIGINT, signal.default_int_handler)
-    if interrupted.is_set():
-        raise KeyboardInterrupt
+    if stops:
+        library.current().log.errors.clear()
+        raise stops[0]
 
 
-def _monitor(trt: Any, listener: Listener, interrupted: threading.Event) -> Any:
+def _monitor(trt: Any, listener: Listener, stops: list[BaseException]) -> Any:
     totals: dict[str, int] = {}
+
+    def report(phase: str, done: int) -> None:
+        try:
+            listener.progress(phase, done, totals[phase])
+        except BaseException as stop:  # Such as a search's time limit.
+            stops.append(stop)
 
     class Monitor(trt.IProgressMonitor):  # type: ignore[misc]
         def phase_start(self, phase: str, parent: str | None, steps: int) -> None:
             totals[phase] = max(steps, 1)
-            listener.progress(phase, 0, totals[phase])
+            report(phase, 0)
 
         def step_complete(self, phase: str, step: int) -> bool:
-            listener.progress(phase, min(step + 1, totals[phase] - 1), totals[phase])
-            return not interrupted.is_set()
+            report(phase, min(step + 1, totals[phase] - 1))
+            return not stops
 
         def phase_finish(self, phase: str) -> None:
-            listener.progress(phase, totals[phase], totals[phase])
+            report(phase, totals[phase])
 
     return Monitor()

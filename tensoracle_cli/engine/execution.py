@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from tensoracle_cli import support
+from tensoracle_cli.arrays import Array
 from tensoracle_cli.cache import digest
 from tensoracle_cli.cache.kernels import KernelFile
 from tensoracle_cli.declaration import EngineIO, InputShape, Shape, TensorSpec, format_shape, require_in_range
@@ -29,12 +30,9 @@ class LoadedPlan:
         self.io = self._read_io()
         # Inputs that hold a shape are read on the host.
         self.on_host = {name for name in self.io.inputs if self.engine.get_tensor_location(name).name == "HOST"}
-        self.profile = {
-            name: InputShape(*self.engine.get_tensor_profile_shape(name, 0))
-            if -1 in spec.shape
-            else InputShape.fixed(spec.shape)
-            for name, spec in self.io.inputs.items()
-        }
+        self.profiles = [self._read_profile(index) for index in range(max(1, self.engine.num_optimization_profiles))]
+        # What any of them takes. Only another tool's plan has several.
+        self.profile = {name: _spanning([each[name] for each in self.profiles]) for name in self.io.inputs}
         self.kernel_file = None
         if loaded.library.name == support.RTX:
             tf32 = [library.tf32_override(), loaded.tf32_is_known_off]
@@ -54,8 +52,34 @@ class LoadedPlan:
             sides[self.engine.get_tensor_mode(name).name][name] = spec
         return EngineIO(sides["INPUT"], sides["OUTPUT"])
 
+    def _read_profile(self, index: int) -> dict[str, InputShape]:
+        return {
+            name: InputShape(*self.engine.get_tensor_profile_shape(name, index))
+            if -1 in spec.shape
+            else InputShape.fixed(spec.shape)
+            for name, spec in self.io.inputs.items()
+        }
+
+    def profile_for(self, arrays: Mapping[str, Array]) -> int:
+        """The first that takes these inputs' shapes, and the values of those that decide a shape."""
+        for index, profile in enumerate(self.profiles):
+            ranges = [(profile[name].min, array.shape, profile[name].max) for name, array in arrays.items()]
+            for name in self.on_host:
+                low, _, high = self.engine.get_tensor_profile_values(index, name)
+                ranges.append((low, tuple(arrays[name].flat), high))
+            if all(low <= size <= high for each in ranges for low, size, high in zip(*each, strict=True)):
+                return index
+        given = " ".join(f"{name}={format_shape(array.shape)}" for name, array in arrays.items())
+        taken = "; ".join(" ".join(f"{name}={shape}" for name, shape in each.items()) for each in self.profiles)
+        raise InputError(f"no profile of the plan takes {given}", hint=f"Its profiles are: {taken}.")
+
     def failure(self, what: str) -> ExecutionError:
         return ExecutionError(f"TensorRT could not {what}: {self.log.reason() or 'it gave no reason'}")
+
+
+def _spanning(shapes: Sequence[InputShape]) -> InputShape:
+    lows, highs = zip(*(each.min for each in shapes), strict=True), zip(*(each.max for each in shapes), strict=True)
+    return InputShape.ranged(map(min, lows), shapes[0].opt, map(max, highs))
 
 
 def _signature(shapes: list[Shape]) -> str:

@@ -106,6 +106,10 @@ class Runner(Execution):
         if signature == self._prepared_for:
             return
         self._prepared_for, self._graph, self._launches = None, None, 0
+        if plan.profiles[1:]:
+            if not self._context.set_optimization_profile_async(plan.profile_for(arrays), self._stream.address):
+                raise plan.failure("change to another profile")
+            self._addresses.clear()
         self._host_inputs = {name: arrays[name].copy() for name in plan.on_host}
         self._bind({name: array.ctypes.data for name, array in self._host_inputs.items()})
         shapes = {name: array.shape for name, array in arrays.items()}

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from tensoracle_cli import support
@@ -9,8 +10,9 @@ from tensoracle_cli.engine.cuda import Gpu, find_gpu, why_no_gpu
 from tensoracle_cli.errors import UnsupportedError, listing
 from tensoracle_cli.ir.precision import FP16, AnyPrecision, Float, Precision
 from tensoracle_cli.network import library as libraries
+from tensoracle_cli.network.plugins import load_plugin
 from tensoracle_cli.passes.formats import PRECISIONS
-from tensoracle_cli.support import EXTRA_HINT, Library, sm_names
+from tensoracle_cli.support import EXPORT_HINT, EXTRA_HINT, Library, sm_names
 
 
 def has(sm: int, precision: AnyPrecision, library: Library) -> bool:
@@ -26,14 +28,27 @@ def require(sm: int, precision: AnyPrecision, library: Library, *, allow_unteste
             f"sm{sm} is not in the support table, which lists {sm_names(support.SMS)}",
             hint="Pass --allow-untested-sm to try it anyway.",
         )
-    if sm in support.SMS and sm not in library.sms:
-        raise UnsupportedError(f"{library} does not run on sm{sm}, only on {sm_names(library.sms)}", hint=EXTRA_HINT)
+    if sm not in library.sms and (sm in support.RTX_REFUSES or not allow_untested):
+        raise UnsupportedError(
+            f"{library} does not run on sm{sm}, only on {sm_names(library.sms)}", hint=f"{EXTRA_HINT} Or {EXPORT_HINT}"
+        )
     if not has(sm, precision, library):
         bare = (each for each in PRECISIONS.values() if each.format is None or each.floats is Float.FP32)
         having = tuple(other for other in library.sms if has(other, precision, library))
         raise UnsupportedError(
             f"sm{sm} has no {precision} under {library}; {precision} needs one of {sm_names(having)}",
             hint=f"sm{sm} has: {listing((each for each in bare if has(sm, each, library)), 20)}.",
+        )
+
+
+def require_driver(gpu: Gpu, library: Library) -> None:
+    if library.cuda and int(gpu.driver.partition(".")[0]) < library.cuda:
+        hint = "Upgrade it."
+        if gpu.driver.startswith("12."):
+            hint = f"Upgrade it to r580 or later, or install {library.name}-cu12 instead, as docs/gpus.md shows."
+        raise UnsupportedError(
+            f"the NVIDIA driver is for CUDA {gpu.driver}, and this {library} needs one for CUDA {library.cuda}",
+            hint=hint,
         )
 
 
@@ -48,11 +63,31 @@ class Target:
     gpu: Gpu | None
     asked_sm: int | None = None
     allow_untested: bool = False
+    plugins: tuple[Path, ...] = ()
 
     @classmethod
-    def here(cls, library: str | None = None, sm: int | None = None, *, allow_untested: bool = False) -> "Target":
+    def here(
+        cls,
+        library: str | None = None,
+        sm: int | None = None,
+        *,
+        allow_untested: bool = False,
+        plugins: tuple[Path, ...] = (),
+    ) -> "Target":
         gpu = find_gpu()
-        return cls(libraries.choose(library, has_gpu=gpu is not None), gpu, sm, allow_untested)
+        chosen = libraries.choose(library, has_gpu=gpu is not None)
+        if plugins and chosen.name == support.RTX:
+            raise UnsupportedError(f"--plugin needs TensorRT 11 and a GPU; {chosen} has no plugins", hint=EXTRA_HINT)
+        return cls(chosen, gpu, sm, allow_untested, plugins)
+
+    def load(self) -> libraries.Loaded:
+        """The library, with the plugins."""
+        if self.gpu and self.library.name == support.ENTERPRISE:  # TensorRT-RTX builds with any driver, or none.
+            require_driver(self.gpu, self.library)
+        loaded = libraries.load(self.library)
+        for path in self.plugins:
+            load_plugin(loaded.trt, path.absolute())
+        return loaded
 
     @property
     def sm(self) -> int | None:
@@ -75,6 +110,7 @@ class Target:
             raise UnsupportedError(why_no_gpu())
         if self.sm != self.gpu.sm:
             raise UnsupportedError(f"--sm {self.sm} is not this GPU, which is {self.gpu}")
+        require_driver(self.gpu, self.library)
         return self.gpu
 
     def record(self, precisions: Iterable[AnyPrecision]) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from tensoracle_cli.calibration.scales import by_fitting
 from tensoracle_cli.clock import Clock
 from tensoracle_cli.comparison.limits import Limits
 from tensoracle_cli.comparison.verdict import Verdict
+from tensoracle_cli.engine.building import require_int8_convolutions
 from tensoracle_cli.errors import UnsupportedError
 from tensoracle_cli.ir.operators import Op
 from tensoracle_cli.ir.precision import FP32, AnyPrecision, Calibration, Format, Precision
@@ -20,6 +21,7 @@ from tensoracle_cli.model.room import weight_bytes
 from tensoracle_cli.model.trials import Rules, Trials, rules_for
 from tensoracle_cli.passes.arithmetic import Shares
 from tensoracle_cli.passes.formats import FORMATS
+from tensoracle_cli.passes.placement import passed_over
 from tensoracle_cli.passes.scales import write_scales
 from tensoracle_cli.passes.wanted import Wanted
 
@@ -66,6 +68,16 @@ class Trier:
             raise UnsupportedError("none of the limits applies to it")
         if doubts := self._plain.plain.definition.doubts:  # The baseline would be as wrong as any candidate.
             raise UnsupportedError(doubts[0])
+        if self._by_passes and isinstance(precision, Precision) and precision.format:  # Before minutes of fitting.
+            require_int8_convolutions(list(self._int8_convolutions(precision)), self._plain.model.target)
+
+    def _int8_convolutions(self, precision: Precision) -> Iterator[str]:
+        wanted = Wanted(self._plain.graph, precision, self._plain.model.rules)
+        for node, product in products_of(self._plain.graph).items():
+            format = wanted.of(node).format
+            is_taken = format and not (product.obstacle or passed_over(product, format, wanted.of(node)))
+            if is_taken and format and format.codes == "int8" and not product.is_matmul:
+                yield node.name
 
     def attempt(self, candidate: Candidate, *, may_widen: bool) -> bool:
         """Whether it meets the limits on the oracle. It is filled in on the way, in case the time runs out."""

@@ -20,7 +20,6 @@ from tensoracle_cli.engine.target import Target
 from tensoracle_cli.engine.tf32 import require_true_fp32
 from tensoracle_cli.errors import InputError
 from tensoracle_cli.model.cached_plans import Built
-from tensoracle_cli.network import library
 
 _WAY_ROUND = "Build it again with --force, or with static shapes. --device cpu gives the oracle's result from a model."
 
@@ -29,7 +28,7 @@ def load_plan(content: bytes | memoryview, target: Target, entry: Path | None) -
     gpu = target.require_gpu()
     with activity.step("loading a plan", in_tensorrt=True, hint=_WAY_ROUND):
         require_true_fp32(target)
-        return LoadedPlan(content, library.load(target.library), gpu, entry)
+        return LoadedPlan(content, target.load(), gpu, entry)
 
 
 def running(precision: object) -> AbstractContextManager[None]:

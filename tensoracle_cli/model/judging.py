@@ -2,7 +2,7 @@
 
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 
 from tensoracle_cli import activity
 from tensoracle_cli.comparison import soundness
@@ -28,6 +28,7 @@ from tensoracle_cli.model.model import Model, Variant
 from tensoracle_cli.model.plan_requests import request_for_variant
 from tensoracle_cli.model.source import Device
 from tensoracle_cli.oracle.evaluate import ROUNDINGS, Oracle
+from tensoracle_cli.oracle.noise import NoisyOracle
 from tensoracle_cli.oracle.rewrites import with_wide_sums
 from tensoracle_cli.passes.arithmetic import Shares
 
@@ -206,7 +207,10 @@ class Judge:
         if roundings is not None:
             exact = self._baseline.exact
             predicted, depth = [tally(each, exact) for each in roundings], longest_depth(self._baseline.graph)
-            row.engine = soundness.assess(tally(outputs, exact), predicted, variant.graph.narrow_arithmetic, depth)
+            assess = partial(soundness.assess, tally(outputs, exact), predicted, variant.graph.narrow_arithmetic, depth)
+            row.engine = assess()
+            if is_fp32 and any(found.problem for found in row.engine.values()):
+                row.engine = assess(tally(self._baseline.evaluate(NoisyOracle(self._baseline.graph)), exact))
             row.defects += [found.problem for found in row.engine.values() if found.problem]
 
     def _run_engine(self, model: Model, variant: Variant) -> Outputs:

@@ -39,6 +39,7 @@ class PlanRequest:
 
     def record(self) -> Json:
         library = {"name": self.target.library.name, "version": self.target.library.version}
+        library |= {"cuda": "12"} if self.target.library.cuda == 12 else {}  # Another build of the same version.
         return self.describe() | {"library": library, "tf32_override": tf32_override(), "shaping": _own_code()}
 
     def spelt_out(self, record: Json) -> Json:
@@ -100,6 +101,7 @@ def request_for(
             "set": dict(sorted(source.settings.items())),
             "shapes": {name: str(shape) for name, shape in sorted(source.shapes.items())},
             "values": {name: str(values) for name, values in sorted(source.values.items())},
+            **({"plugins": digests(source.plugins)} if source.plugins else {}),
         }
 
     def variant() -> "Variant":

@@ -17,7 +17,6 @@ from tensoracle_cli.model.definition import Definition, TypedBy
 from tensoracle_cli.model.samples import Data
 from tensoracle_cli.model.shapes import resolve_shapes
 from tensoracle_cli.model.source import Source
-from tensoracle_cli.network import library
 from tensoracle_cli.network.definition import Network
 from tensoracle_cli.network.readback import Readback
 from tensoracle_cli.passes import audit
@@ -48,7 +47,7 @@ class Reader:
         # Absolute, since a recipe may change the working folder.
         self.weights = Weights([path.absolute() for path in source.weights])
         self._recognizer = Recognizer(self.weights)
-        self._loaded = library.load(target.library)
+        self._loaded = target.load()
         self._has_loaded = source.is_onnx
         self._own_precisions: tuple[AnyPrecision, ...] | None = None
         self._kept: dict[bool, Definition] = {}

@@ -11,7 +11,7 @@ from tensoracle_cli.files import require_file
 from tensoracle_cli.ir.precision import AnyPrecision, Float
 from tensoracle_cli.passes.policy import Rule
 from tensoracle_cli.tensors.locate import weight_files
-from tensoracle_cli.tensors.sniff import first_bytes, is_plan
+from tensoracle_cli.tensors.sniff import plan_start
 
 
 @dataclass(frozen=True)
@@ -27,23 +27,24 @@ class Source:
     allow_untested_sm: bool = False
     sums: Float = Float.FP32  # What fp16 matmuls sum in.
     values: Mapping[str, ValueRange] = field(default_factory=dict)
+    plugins: tuple[Path, ...] = ()
 
     @property
     def is_onnx(self) -> bool:
         return self.recipe.suffix.lower() == ".onnx"
 
     def target(self) -> Target:
-        return Target.here(self.library, self.sm, allow_untested=self.allow_untested_sm)
+        return Target.here(self.library, self.sm, allow_untested=self.allow_untested_sm, plugins=self.plugins)
 
     def weight_files(self) -> list[Path]:
         return [file for path in self.weights for file in weight_files(path)]
 
     def files(self) -> tuple[Path, ...]:
         """Every file that was named. Raises where one is missing."""
-        named = (self.recipe, *([self.policy] if self.policy else []))
+        named = (self.recipe, *([self.policy] if self.policy else []), *self.plugins)
         for path in named:
             require_file(path)
-        if is_plan(first_bytes(self.recipe)):
+        if plan_start(self.recipe) is not None:
             raise InputError(
                 f"{self.recipe} is a TensorRT plan, and this command takes a recipe or an ONNX file",
                 hint="Give it the model that the plan was built from. `tensoracle run` runs a plan, "

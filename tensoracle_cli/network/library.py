@@ -9,7 +9,7 @@ from importlib.machinery import PathFinder
 from typing import Any
 
 from tensoracle_cli.errors import InputError, UnsupportedError
-from tensoracle_cli.support import ENTERPRISE, RTX, Library
+from tensoracle_cli.support import ENTERPRISE, EXPORT_HINT, RTX, Library
 
 TF32_VARIABLE = "NVIDIA_TF32_OVERRIDE"
 MODULES = {RTX: "tensorrt_rtx", ENTERPRISE: "tensorrt"}
@@ -34,14 +34,19 @@ def installed(name: str) -> Library | None:
         return None
     # The package with the binary is the one whose version a plan depends on.
     version = installed_version(module, f"{module}_cu13_libs", f"{module}_cu12_libs")
-    return Library(name, version or _import(name).__version__)
+    cuda = next((each for each in (13, 12) if _version_beside(module, f"{module}_cu{each}_libs")), None)
+    return Library(name, version or _import(name).__version__, cuda)
 
 
 def installed_version(module: str, *preferred: str) -> str | None:
+    return _version_beside(module, *preferred, module)
+
+
+def _version_beside(module: str, *stems: str) -> str | None:
     """From the name of a dist-info folder beside the module: importing it takes far longer."""
     spec = PathFinder.find_spec(module)
     items = os.listdir(os.path.dirname(os.path.dirname(spec.origin))) if spec and spec.origin else []
-    for stem in (*preferred, module):
+    for stem in stems:
         found = [item for item in items if item.startswith(f"{stem}-") and item.endswith(".dist-info")]
         if len(found) == 1:
             return found[0].removeprefix(f"{stem}-").removesuffix(".dist-info")
@@ -55,12 +60,21 @@ def choose(name: str | None, *, has_gpu: bool) -> Library:
     if _loaded and name in (None, _loaded.library.name):
         return _loaded.library
     for candidate in [name] if name else [ENTERPRISE, RTX] if has_gpu else [RTX, ENTERPRISE]:
-        library = installed(candidate)
-        if library and (candidate == RTX or int(library.version.split(".")[0]) >= 11):
+        if (library := installed(candidate)) and (candidate == RTX or not too_old()):
             return library
     if name == ENTERPRISE:
-        raise UnsupportedError("TensorRT 11 is not installed", hint="Install the [tensorrt] extra.")
+        raise too_old() or UnsupportedError("TensorRT 11 is not installed", hint="Install the [tensorrt] extra.")
     raise UnsupportedError("TensorRT-RTX is not installed", hint="Run `pip install tensorrt-rtx`.")
+
+
+def too_old() -> UnsupportedError | None:
+    """Why the TensorRT that is installed is not used, where it is older than 11."""
+    if (library := installed(ENTERPRISE)) is None or int(library.version.split(".")[0]) >= 11:
+        return None
+    return UnsupportedError(
+        f"{library} is installed, but is not used: tensoracle needs the interface of TensorRT 11",
+        hint=f"Install the [tensorrt] extra to replace it. Or keep it: {EXPORT_HINT}",
+    )
 
 
 def tf32_override() -> str | None:
@@ -110,4 +124,6 @@ def _start(library: Library) -> Loaded:
     finally:
         if borrow:
             del os.environ[TF32_VARIABLE]
+    if library.name == ENTERPRISE:
+        trt.init_libnvinfer_plugins(log, "")  # The standard ones, which some ONNX operators need.
     return Loaded(library, trt, log, builder, tf32_is_known_off=first or not borrow)

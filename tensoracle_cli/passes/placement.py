@@ -87,8 +87,8 @@ def _choose_quantized(placement: Placement, wanted: Wanted, wide: Mapping[Node, 
         precision, (result,) = wanted.of(node), node.outputs
         if (format := precision.format) is None:
             continue
-        if passed_over := _passed_over(product, format, precision):
-            placement.notes[result] = wide.get(node) or passed_over
+        if why := passed_over(product, format, precision):
+            placement.notes[result] = wide.get(node) or why
             continue
         found = wide.get(node) or product.obstacle or _uneven(precision, product) or _scales(product, precision, scales)
         if isinstance(found, Note):
@@ -109,7 +109,7 @@ def _choose_quantized(placement: Placement, wanted: Wanted, wide: Mapping[Node, 
     placement.warnings += [listing(remarks, 3)] if remarks else []
 
 
-def _passed_over(product: Product, format: Format, precision: Precision) -> Note | None:
+def passed_over(product: Product, format: Format, precision: Precision) -> Note | None:
     """Why a product is rightly left wide, which needs no warning."""
     if not covers(format, product):
         return because(Reason.MATMULS_ONLY, format=format.name)

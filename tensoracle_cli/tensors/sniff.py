@@ -19,10 +19,11 @@ def pytorch_hint(path: Path) -> str:
     return f'Nothing is ever unpickled. To save its tensors as safetensors, run:  python -c "{script}" {paths}'
 
 
-def first_bytes(path: Path) -> bytes:
+def first_bytes(path: Path, start: int = 0) -> bytes:
     require_file(path)
     try:
         with path.open("rb") as file:
+            file.seek(start)
             return file.read(512)
     except OSError as error:
         raise unreadable(path, error) from None
@@ -40,6 +41,15 @@ def tensor_format(head: bytes) -> str | None:
 
 def is_plan(head: bytes) -> bool:
     return head[1:4] == b"trt" and b"\0" in head  # A recipe may start with `#trt`.
+
+
+def plan_start(path: Path) -> int | None:
+    """Where the plan in a file starts. Ultralytics puts JSON first, after its length."""
+    head = first_bytes(path)
+    if head[4:5] != b"{":
+        return 0 if is_plan(head) else None
+    start = 4 + int.from_bytes(head[:4], "little")
+    return start if is_plan(first_bytes(path, start)) else 0 if is_plan(head) else None
 
 
 def wrong_kind(path: Path, head: bytes, wanted: str, hint: str = _FORMATS) -> InputError:

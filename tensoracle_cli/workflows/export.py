@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from tensoracle_cli.engine.target import require
 from tensoracle_cli.errors import InputError, listing
 from tensoracle_cli.events import Listener
 from tensoracle_cli.files import require_writable
@@ -12,6 +13,7 @@ from tensoracle_cli.model.model import Model
 from tensoracle_cli.model.samples import Data
 from tensoracle_cli.model.source import Source
 from tensoracle_cli.passes.formats import faster_forms
+from tensoracle_cli.support import ENTERPRISE, Library
 
 
 def export(
@@ -27,7 +29,8 @@ def export(
     model = Model(source, target, Data())
     variant = model.at(precision, need_shapes=False)
     if source.sm:
-        target.require(variant.needs)
+        for needed in variant.needs:  # The file is for that machine's TensorRT, not for the one here.
+            require(source.sm, needed, Library(ENTERPRISE, "11"), allow_untested=source.allow_untested_sm)
     for warning in variant.warnings:
         listener.warn(warning)
     if assertions := [node.name for node in variant.graph.nodes if node.op is Op.ASSERTION and node.origin]:

@@ -11,7 +11,7 @@ from tensoracle_cli.cache.manifest import Manifest
 from tensoracle_cli.declaration import EngineIO, InputShape
 from tensoracle_cli.dtypes import short_name
 from tensoracle_cli.engine import cuda
-from tensoracle_cli.engine.target import has, require
+from tensoracle_cli.engine.target import has, require, require_driver
 from tensoracle_cli.errors import InputError, Origin, UnsupportedError
 from tensoracle_cli.events import Listener
 from tensoracle_cli.ir.graph import Node
@@ -38,6 +38,7 @@ class Machine:
     cache: Path
     table: dict[str, list[int]]  # Precision -> the SMs that have it under this library.
     caveat: str | None
+    unused: str | None  # Of a TensorRT that is too old.
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,7 @@ class PlanView:
     library: Library | None
     manifest: Manifest | None
     io: EngineIO | None  # None for another tool's plan that cannot be loaded here.
-    profile: dict[str, InputShape]
+    profiles: list[dict[str, InputShape]]  # Only another tool's plan has several.
 
 
 def machine(library_name: str | None) -> Machine:
@@ -83,6 +84,7 @@ def machine(library_name: str | None) -> Machine:
     try:
         library = libraries.choose(library_name, has_gpu=gpu is not None)
         if gpu:
+            require_driver(gpu, library)
             require(gpu.sm, FP16, library)
             caveat = support.caveat((gpu.sm,), library)
     except UnsupportedError as error:
@@ -91,7 +93,8 @@ def machine(library_name: str | None) -> Machine:
         caveat = f"{error.message}. {error.hint}"
     judge = library or Library(support.ENTERPRISE, "11")
     table = {name: [sm for sm in judge.sms if has(sm, each, judge)] for name, each in PRECISIONS.items()}
-    return Machine(gpu, None if gpu else cuda.why_no_gpu(), library, layout.root(), table, caveat)
+    unused = f"{old.message}. {old.hint}" if (old := libraries.too_old()) else None
+    return Machine(gpu, None if gpu else cuda.why_no_gpu(), library, layout.root(), table, caveat, unused)
 
 
 def inspect(source: Source, precision: AnyPrecision | None, listener: Listener) -> NetworkView | TensorsView | PlanView:
@@ -104,7 +107,7 @@ def inspect(source: Source, precision: AnyPrecision | None, listener: Listener) 
         if (entry := maintenance.entry_for(str(path))) is None:
             raise InputError(f"no file and no cache key is called {path}", hint="`tensoracle cache ls` lists the keys.")
         manifest = entry.manifest
-        return PlanView(entry.plan, manifest.plan_bytes, manifest.library, manifest, manifest.io, manifest.profile)
+        return PlanView(entry.plan, manifest.plan_bytes, manifest.library, manifest, manifest.io, [manifest.profile])
     if plan_files.looks_like_plan(path):
         return _plan(source)
     weights = Weights([path])
@@ -115,13 +118,13 @@ def inspect(source: Source, precision: AnyPrecision | None, listener: Listener) 
 
 def _plan(source: Source) -> PlanView:
     plan = plan_files.read_plan(source.recipe)
-    io, profile = (plan.manifest.io, plan.manifest.profile) if plan.manifest else (None, {})
+    io, profiles = (plan.manifest.io, [plan.manifest.profile]) if plan.manifest else (None, [{}])
     if io is None:
         with suppress(UnsupportedError):
-            target = plan_files.target_for(plan, source.library, allow_untested=source.allow_untested_sm)
+            target = plan_files.target_for(plan, source)
             loaded = load_plan(plan.content, target, None)
-            io, profile = loaded.io, loaded.profile
-    return PlanView(plan.path, len(plan.content), plan.library, plan.manifest, io, profile)
+            io, profiles = loaded.io, loaded.profiles
+    return PlanView(plan.path, len(plan.content), plan.library, plan.manifest, io, profiles)
 
 
 def _network(source: Source, precision: AnyPrecision | None, listener: Listener) -> NetworkView:

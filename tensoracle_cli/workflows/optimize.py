@@ -259,4 +259,5 @@ def _arguments(result: Optimized, chosen: Candidate, *, has_policy: bool) -> lis
         "--library": source.library,
     }
     words += [word for flag, value in single.items() if value for word in (flag, str(value))]
+    words += [word for path in source.plugins for word in ("--plugin", str(path))]
     return words + ["--allow-untested-sm"] * source.allow_untested_sm

@@ -156,7 +156,7 @@ def _open_plan(source: Source, precision: AnyPrecision | None, device: str, stac
         raise InputError(f"--precision {precision} was given, but the plan is {built_at or 'of unknown precision'}")
     if device == "cpu":
         raise UnsupportedError("the oracle cannot run a plan", hint="Give it the recipe or the ONNX file.")
-    target = plan_files.target_for(plan, source.library, allow_untested=source.allow_untested_sm)
+    target = plan_files.target_for(plan, source)
     loaded = load_plan(plan.content, target, None)
     with running(built_at):
         runner = stack.enter_context(Runner(loaded))

@@ -28,16 +28,17 @@ def _machine(view: Machine) -> Presented:
     about = fields(
         {"tensoracle": __version__, "GPU": gpu, "library": view.library or "none is installed", "cache": view.cache}
     )
-    columns = [Column("precision"), *(Column(f"sm{sm}") for sm in support.SMS)]
+    columns = [Column("precision / sm", unbroken=True), *(Column(str(sm)) for sm in support.SMS)]
     rows = [[name, *("yes" if sm in sms else "no" for sm in support.SMS)] for name, sms in view.table.items()]
     data = {
         "kind": "machine",
         "version": __version__,
         "gpu": view.gpu and asdict(view.gpu),
-        "library": view.library and asdict(view.library),
+        "library": view.library and {"name": view.library.name, "version": view.library.version},
         "cache": view.cache,
         "support": view.table,
         "caveat": view.caveat,
+        "unused_library": view.unused,
     }
     return data, Document(
         "machine",
@@ -45,7 +46,7 @@ def _machine(view: Machine) -> Presented:
             *about,
             Table(columns, rows),
             Line("The table is for this library.", "quiet"),
-            *([Line(view.caveat)] if view.caveat else []),
+            *map(Line, filter(None, (view.caveat, view.unused))),
         ],
     )
 
@@ -137,17 +138,18 @@ def _plan(view: PlanView) -> Presented:
             "key": manifest.key,
             "layers": listing(f"{count} {kind}" for kind, count in manifest.layers.items()),
         }
-    ending = (
-        _io_table(view.io, view.profile)
-        if view.io
-        else Line("It has no manifest, and only a GPU that can load it can tell more.")
-    )
+    ending: list[Line | Table] = []
+    for index, profile in enumerate(view.profiles) if view.io else ():
+        assert view.io
+        ending += [*[Line(f"Profile {index}:")] * (len(view.profiles) > 1), _io_table(view.io, profile)]
+    ending = ending or [Line("It has no manifest, and only a GPU that can load it can tell more.")]
     data = {
         "kind": "plan",
         "plan": view.path,
         "bytes": view.size,
         "library": view.library and str(view.library),
         **{name: manifest and getattr(manifest, name) for name in ("key", "precision", "targets", "record")},
-        **_io_json(view.io, view.profile),
+        **_io_json(view.io, view.profiles[0]),
+        "profiles": [_io_json(view.io, profile)["profile"] for profile in view.profiles if view.io],
     }
-    return data, Document(str(view.path), [*fields(about), ending])
+    return data, Document(str(view.path), [*fields(about), *ending])

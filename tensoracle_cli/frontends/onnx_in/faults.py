@@ -125,7 +125,7 @@ def parser_error(parser: Any, content: bytes, path: Path, logged: str) -> Tensor
             f"{start}: that operator is from {domain}, not from standard ONNX",
             hint="Give the model from before onnxruntime's optimizer, or export it with standard operators."
             if "microsoft" in domain
-            else f"It needs a plugin. {EXTRA_HINT if is_rtx else ''}".strip(),
+            else f"It needs a plugin. {EXTRA_HINT if is_rtx else 'Give its library with --plugin.'}",
         )
     cause = _plain(error.desc()) or logged
     if is_rtx and (operator in _NEEDS_TENSORRT_11 or "plugin" in cause.lower()):
