@@ -16,6 +16,7 @@ from tensoracle_cli.declaration import TensorSpec, format_shape
 from tensoracle_cli.dtypes import DTYPE_OF_TENSORRT
 from tensoracle_cli.errors import InputError, listing
 from tensoracle_cli.network.facade import facade, trt_dtype
+from tensoracle_cli.network.slicing import Indexer
 from tensoracle_cli.tensors.codes import decoded
 from tensoracle_cli.tensors.weights import Weights
 
@@ -77,7 +78,7 @@ class Model:
         return Tensor(self, layer.get_output(0))
 
     def _parameter(self, role: str, values: Array, rank: int, trailing: int = 0) -> "Tensor":
-        shaped = values.reshape(*[1] * (rank - values.ndim - trailing), *values.shape, *[1] * trailing)
+        shaped = values.reshape([*[1] * (rank - values.ndim - trailing), *values.shape, *[1] * trailing])
         return self._add(role, self.network.add_constant(shaped.shape, shaped))
 
 
@@ -85,6 +86,7 @@ class Tensor:
     """A TensorRT tensor with NumPy's operators and broadcasting. `raw` is the ITensor."""
 
     __array_ufunc__ = None  # So that `array * tensor` comes here.
+    __iter__ = None  # Python would iterate by indexing, without end.
 
     def __init__(self, model: Model, raw: Any) -> None:
         self.model, self.raw = model, raw
@@ -96,6 +98,11 @@ class Tensor:
     @property
     def ndim(self) -> int:
         return len(self.shape)
+
+    def __getitem__(self, index: Any) -> "Tensor":
+        """NumPy's basic indexing: integers, slices, None and `...`."""
+        indexer = Indexer(self.model.network, lambda role, layer: self.model._add(role, layer).raw)
+        return Tensor(self.model, indexer.index(self.raw, index))
 
     def __add__(self, other: Operand) -> "Tensor":
         return _binary("add", "SUM", self, other)

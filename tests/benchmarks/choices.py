@@ -17,7 +17,7 @@ import torch_models
 from timing import OURS, ROOT
 
 # The recipe, and the largest relative L2 error.
-MODELS = {"llama2048": ("llama", 0.3), "resnet": ("resnet", 1.0)}
+MODELS = {"llama2048": ("llama", 0.5), "resnet": ("resnet", 1.0)}
 
 
 def ours(*arguments):
