@@ -8,7 +8,8 @@ from tensoracle_cli.threads import in_runs
 
 # The bits of mantissa, and the lowest normal exponent.
 _LAYOUTS = {"float16": (10, -14), "float8_e4m3fn": (3, -6), "float4_e2m1fn": (1, 0)}
-_BLOCK = 1 << 15  # Elements that stay in the CPU's cache over several passes.
+_FEWEST = 1 << 15  # Below this, NumPy's own conversion is as fast.
+_BLOCK = 1 << 17  # Elements that stay in the CPU's cache. With fewer, threads mostly wait for Python's lock.
 
 
 def round_to(x: Array, dtype: str) -> Array:
@@ -19,7 +20,7 @@ def round_to(x: Array, dtype: str) -> Array:
         x = np.clip(x, *QUANTIZED_RANGE[dtype])  # ml_dtypes would turn an fp8 overflow into NaN.
     x = np.asarray(x)
     with np.errstate(all="ignore"):
-        if dtype in _LAYOUTS and x.dtype == np.float32 and x.size >= _BLOCK:
+        if dtype in _LAYOUTS and x.dtype == np.float32 and x.size >= _FEWEST:
             given = x.transpose(order := np.argsort(x.strides)[::-1]).reshape(-1)  # As it lies in memory.
             result = np.empty_like(given)
             in_runs(lambda run: _round_by_adding(given[run], result[run], *_LAYOUTS[dtype]), x.size)

@@ -25,7 +25,7 @@ VERBS = {
     "tune": "tune -p int8row-fp16 --samples samples --max-rel-l2 0.02 --trials 6 -o policy.toml",
     "optimize": "optimize --samples samples --max-rel-l2 0.1 -o best",
     "build": "build -p fp16",
-    "gpu": "check -p int8row-fp16 --device gpu --input samples/0.npz --max-rel-l2 1",
+    "gpu": "check -p int8row-fp16 --device gpu --input samples/0.npz --max-rel-l2 1 --markdown report.md",
 }
 LENGTH = 32
 
@@ -79,6 +79,8 @@ def measure(size, form, verbs):
         peak = peak_mib(*OURS, name, *model, *rest)
         took = time.perf_counter() - start
         print(f"{size} {form} {verb}: {peak:.0f} MiB, {peak / mib:.2f} x the weights in fp32; {took:.0f} s", flush=True)
+        if verb == "gpu":
+            print(Path("report.md").read_text())
 
 
 if __name__ == "__main__":
