@@ -1,5 +1,6 @@
 """The docs' own commands and code, run as they are written."""
 
+import inspect
 import json
 import os
 import re
@@ -14,6 +15,7 @@ import pytest
 import yaml
 
 from helpers import DATA, ROOT, checkpoint, inputs, normal, outputs, python, recipe, save_weights, spawn
+from tensoracle_cli import layers
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -108,6 +110,21 @@ def test_the_recipe_on_the_recipes_page_runs(cli):
     save_weights("weights.safetensors", {"up.weight": normal(4, 16), "down.weight": normal(2, 4)})
     arguments = ("recipe.py", "weights.safetensors", *inputs(x=normal(3, 16)))
     np.testing.assert_array_equal(outputs(cli, *arguments, "--set", "scale=2")["y"], 2 * outputs(cli, *arguments)["y"])
+
+
+def test_the_recipes_page_has_each_helpers_signature():
+    page = (ROOT / "docs/recipes.md").read_text("utf-8")
+    helpers = [each for name, each in inspect.getmembers(layers, inspect.isfunction) if not name.startswith("_")]
+    for helper in (each for each in helpers if each.__module__ == layers.__name__):
+        bare = [each.replace(annotation=each.empty) for each in inspect.signature(helper).parameters.values()]
+        assert f"`{helper.__name__}{inspect.Signature(bare)}`" in page
+
+
+def test_each_of_our_flags_on_the_page_about_other_tools_exists(cli):
+    rows = re.findall(r"^\|.*\|(.*)\|$", (ROOT / "docs/other-tools.md").read_text("utf-8"), re.MULTILINE)
+    helps = "".join(cli(command, "--help").out for command in ("check", "bench"))
+    flags = set(re.findall(r"--[a-z][a-z-]+", "".join(rows)))
+    assert len(flags) > 5 and {flag for flag in flags if flag not in helps} == set()
 
 
 def test_a_new_format_takes_one_file_and_one_line():

@@ -141,7 +141,7 @@ def check(
     html: options.Html = None,
     out: Output,
 ) -> int:
-    """Hold each precision's error against the limits."""
+    """Judge each precision's error by the limits."""
     from tensoracle_cli.cli.reports import verdicts
     from tensoracle_cli.comparison.regression import load_earlier
     from tensoracle_cli.model.samples import open_data
@@ -234,7 +234,7 @@ def tune(
     rounding: options.Rounding = "fused",
     out: Output,
 ) -> int:
-    """Find few layers to keep wide so that limits hold."""
+    """Find few layers to keep wide so that limits are met."""
     from tensoracle_cli.cli.reports import verdicts
     from tensoracle_cli.model.samples import open_data
     from tensoracle_cli.workflows.tune import tune

@@ -106,9 +106,9 @@ def _source(
         Option("--set", metavar="NAME=VALUE", help="A keyword argument for the recipe's graph. Repeatable."),
     ] = None,
     keep: Annotated[
-        list[str] | None, Option(metavar="GLOB[=P]", help="Hold these layers in fp32, or in P. Repeatable.")
+        list[str] | None, Option(metavar="GLOB[=P]", help="Keep these layers in fp32, or in P. Repeatable.")
     ] = None,
-    policy: Annotated[Path | None, Option(metavar="TOML", help="A file of layers to hold, as `tune` writes.")] = None,
+    policy: Annotated[Path | None, Option(metavar="TOML", help="A file of layers to keep, as `tune` writes.")] = None,
     accumulate: Annotated[
         Literal["fp32", "fp16"],
         Option(help="What fp16 matmuls sum in. fp16 is a little faster, and errs twice as much."),

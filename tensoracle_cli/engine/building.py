@@ -49,7 +49,7 @@ def require_int8_convolutions(names: Sequence[str], target: Target) -> None:
     if names and target.library.is_rtx_1_6:
         raise UnsupportedError(
             f"{target.library} cannot build an int8 convolution ({listing(names, 3)})",
-            hint="Use TensorRT-RTX 1.7 or the [tensorrt] extra, or hold the convolutions with --keep. "
+            hint="Use TensorRT-RTX 1.7 or the [tensorrt] extra, or leave the convolutions wide with --keep. "
             "--device cpu still predicts the error.",
         )
 

@@ -167,7 +167,7 @@ class Judge:
         except OracleLacksError as error:
             if not self._on_gpu:
                 raise
-            row.notes.append(f"nothing is predicted, and the engine is not held to the oracle: {error.message}")
+            row.notes.append(f"nothing is predicted, and the engine is not compared with the oracle: {error.message}")
         if self._on_gpu:
             self._measure(row, model, variant, roundings)
 

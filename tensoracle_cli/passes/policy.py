@@ -70,7 +70,7 @@ def policy_text(policy: Policy, comment: str) -> str:
         layers[pattern] = str(precision)
     parts = (
         f"# {comment}\n" + tomli_w.dumps({"format": FORMAT, "precision": str(policy.precision)}),
-        "# A layer's name or a glob, and the precision to hold it at. A later line wins.\n"
+        "# A layer's name or a glob, and the precision to keep it at. A later line wins.\n"
         + tomli_w.dumps({"layers": layers}),
         tomli_w.dumps({"made_for": dict(policy.made_for)}),
     )

@@ -25,7 +25,7 @@ def require_as_placed(graph: Graph, placement: Placement) -> None:
 
 
 def _fault(problem: str) -> BuildError:
-    return BuildError(problem, hint="This is a fault in tensoracle. --keep can hold the layer in fp32.")
+    return BuildError(problem, hint="This is a fault in tensoracle. --keep can leave the layer in fp32.")
 
 
 def _dangling(graph: Graph) -> Iterator[str]:

@@ -139,15 +139,15 @@ def _next_steps(row: "Row") -> Iterator[str]:
     if row.status != "failed":
         return
     if any(found.problem for found in row.engine.values()):
-        yield "hold layers wide with --keep, to find the one that TensorRT gets wrong"
+        yield "leave layers wide with --keep, to find the one that TensorRT gets wrong"
     elif precision == FP32:
-        yield "no precision is at fault: hold the recipe's layers and the data against the model's own code"
+        yield "no precision is at fault: compare the recipe's layers and the data with the model's own code"
     else:
         yield f"`tensoracle explain -p {precision}` shows which layers the error comes from"
         if row.by_passes:
             if isinstance(precision, Precision) and precision.format and precision.format.codes:
                 yield f"`tensoracle calibrate --method fit -p {precision}`, on data like this, fits the weights to it"
-            yield f"`tensoracle tune -p {precision} -o policy.toml` finds layers to keep wide so that the limits hold"
+            yield f"`tensoracle tune -p {precision} -o policy.toml` finds layers to keep wide so that the limits are met"
 
 
 def _row_lines(row: "Row") -> Iterator[Line]:

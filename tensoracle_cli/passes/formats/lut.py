@@ -39,7 +39,7 @@ def admit(bits: int, products: Sequence[Product]) -> None:
     if size > MAX_PLAN_BYTES:
         raise UnsupportedError(
             f"the lookup plan would take {size / 2**30:.1f} GiB; the limit is {MAX_PLAN_BYTES >> 30} GiB",
-            hint="Use fewer bits, or hold the largest layers in fp32 with --keep.",
+            hint="Use fewer bits, or leave the largest layers in fp32 with --keep.",
         )
 
 
