@@ -36,7 +36,7 @@ class Node:
     also_serves: tuple[int, ...] = ()  # The indices of further layers, where a pass has joined several.
     module: str | None = None  # The PyTorch module, where an ONNX file tells. Rules match it as they do the name.
 
-    @property
+    @cached_property
     def reads(self) -> list[int]:
         return [tensor for tensor in self.inputs if tensor is not None]
 

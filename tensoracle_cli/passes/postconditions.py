@@ -49,8 +49,12 @@ def _interface(graph: Graph, before: Graph) -> Iterator[str]:
 
 
 def _disagreeing_types(graph: Graph, before: Graph) -> Iterator[str]:
+    changed = {tensor for tensor, info in graph.tensors.items() if info is not before.tensors.get(tensor)}
     for node in graph.nodes:
-        types, old = _types(graph, node), before.producer.get(node.outputs[0]) if node.outputs else None
+        old = before.producer.get(node.outputs[0]) if node.outputs else None
+        if old is node and changed.isdisjoint(node.reads) and changed.isdisjoint(node.outputs):
+            continue
+        types = _types(graph, node)
         if node.op is Op.SHAPE or (old and old.op is node.op and types == _types(before, old)):
             continue
         if node.op in RETYPABLE or node.op is Op.NORMALIZATION:

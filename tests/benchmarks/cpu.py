@@ -1,5 +1,7 @@
 """Benchmarks that need no GPU."""
 
+import json
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -7,6 +9,7 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import save_file
 
+from memory import write_llama, write_samples
 from timing import OURS, POLYGRAPHY, ROOT, medians, peak_mib, process, report
 
 _POLYGRAPHY_COMPARE = """
@@ -101,4 +104,20 @@ def oracle():
         report(f"the oracle, MiniLM at 8 x 128, {source.recipe.name}", ours, "onnxruntime", peer)
 
 
-BENCHMARKS = (start_up, cache_hit, compare, oracle)
+def depth():
+    """Llamas of width 128, with 4 layers and with 40. `inspect` does all of a build's work but TensorRT's own."""
+    write_samples(Path("samples"), 7680)
+    times = {"build": [], "inspect": [], "a trial of tune": []}
+    for layers, limit in ((40, 0.024), (4, 0.017)):
+        write_llama(Path(f"{layers}"), 128, 256, layers, 7680, np.float32)
+        model = (ROOT / "recipes" / "llama.py", f"{layers}", "--shape", "input_ids=1x32", "-p", "int8row-fp16")
+        times["build"] += medians(process(*OURS, "build", *model, "--force"), rounds=1)
+        times["inspect"] += medians(process(*OURS, "inspect", *model, "--json"), rounds=1)
+        tune, start = ("tune", *model, "--samples", "samples", "--max-rel-l2", limit, "--json"), time.perf_counter()
+        found = subprocess.check_output([*OURS, *map(str, tune), "-o", "policy.toml"], stderr=subprocess.DEVNULL)
+        times["a trial of tune"].append((time.perf_counter() - start) / json.loads(found)["trials"])
+    for work, (deep, shallow) in times.items():
+        report(f"{work}, 40 layers", deep, "4 layers", shallow)
+
+
+BENCHMARKS = (start_up, cache_hit, compare, oracle, depth)

@@ -147,7 +147,7 @@ def _next_steps(row: "Row") -> Iterator[str]:
         if row.by_passes:
             if isinstance(precision, Precision) and precision.format and precision.format.codes:
                 yield f"`tensoracle calibrate --method fit -p {precision}`, on data like this, fits the weights to it"
-            yield f"`tensoracle tune -p {precision} -o policy.toml` finds layers to keep wide so that the limits are met"
+            yield f"`tensoracle tune -p {precision} -o policy.toml` finds layers to keep wide, to meet the limits"
 
 
 def _row_lines(row: "Row") -> Iterator[Line]:
