@@ -154,7 +154,7 @@ def test_samples_are_judged_together(cli, linear):
 def test_inspect_describes_every_kind_of_target(cli, linear):
     key = cli("build", *linear, "-p", "int8", "-o", "my.plan", "--json").json["key"]
     expected = {
-        (): ("machine", "sm121"),
+        (): ("machine", "120  121"),
         (*linear, "-p", "int8"): ("network", "matrix multiply"),
         ("weights.safetensors",): ("tensors", "32x16"),
         ("inputs.npz",): ("tensors", "features"),
