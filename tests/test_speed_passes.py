@@ -15,6 +15,7 @@ from tensoracle_cli.model.model import Model
 from tensoracle_cli.model.samples import open_data
 from tensoracle_cli.model.source import Source
 from tensoracle_cli.oracle.evaluate import Oracle
+from tensoracle_cli.passes.attention.buildable import with_buildable_attention
 from tensoracle_cli.passes.formats import PRECISIONS
 
 DENSE = 'model.output("y", layers.linear(model.input("x", "float32", (-1, {})), "fc"))'
@@ -83,6 +84,26 @@ def test_the_attention_helper_follows_its_formula(cli):
         assert relative_l2(found, weights / weights.sum(-1, keepdims=True) @ v) < 1e-6
     body = 'x = model.input("x", "float32", (2, 8, 16))\nmodel.output("y", layers.attention(x, x, x))'
     assert "(batch, heads, tokens, width)" in cli("build", *recipe(body), code=2).err
+
+
+DECODER = """
+x = model.input("x", "float32", ({}, 8, 64))
+for at in "01":
+    q, k, v = (layers.linear(x, name + at).reshape(-1, 8, 2, 32).transpose(0, 2, 1, 3) for name in "qkv")
+    x += layers.linear(layers.attention(q, k, v, causal=True).transpose(0, 2, 1, 3).reshape(-1, 8, 64), "o" + at)
+model.output("y", x)
+"""
+
+
+@pytest.mark.parametrize("batch", [2, -1])
+@pytest.mark.parametrize("precision", ["fp16", "int8row-fp16", "fp8row-bf16", "int4-fp16", "mxfp8-fp16"])
+def test_attentions_with_products_between_them_get_no_gathers(precision, batch):
+    """Gathers are the way round a crash where one feeds another. They cost a Llama 7% of its time."""
+    weights = {f"{name}{at}__weight": normal(64, 64, seed=ord(name) + at) / 8 for name in "qkvo" for at in (0, 1)}
+    inputs(x=normal(2, 8, 64))
+    graph = lowered(precision, *recipe(DECODER.format(batch), **weights)).graph
+    assert len(layers_of(graph, Op.ATTENTION)) == 2
+    assert len(with_buildable_attention(graph).nodes) == len(graph.nodes)
 
 
 UNIT = """

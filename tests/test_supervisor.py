@@ -44,6 +44,11 @@ def test_one_attention_that_feeds_another_builds(precision):
     assert spawn("build", onnx_model(TWO_ATTENTIONS), "-p", precision, "--json").json["cache"] == "miss"
 
 
+def test_one_attention_that_feeds_another_through_a_mean_builds():
+    text = TWO_ATTENTIONS.replace("y = Attention(a,", "m = ReduceMean(a) b = Add(q, m) y = Attention(b,")
+    assert spawn("build", onnx_model(text), "--json").json["cache"] == "miss"
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(("precision", "limit"), [("fp32", 1e-5), ("fp16", 3e-3)])
 def test_one_attention_that_feeds_another_is_right_on_the_gpu(cli, precision, limit):

@@ -58,13 +58,20 @@ def chained(graph: Graph, patterns: list[Pattern]) -> set[Node]:
     ends |= {node: tuple(node.reads[:3]) for node in graph.nodes if node.op is Op.ATTENTION}
 
     def is_other_product(tensor: int) -> bool:
-        return graph.producer[tensor].op in PRODUCTS and graph.producer[tensor] not in ends
+        node = graph.producer[tensor]
+        return (node.op in PRODUCTS and node not in ends) or _is_scale_of_rows(graph, node)
 
     in_a_chain: set[Node] = set()
     for end, operands in ends.items():
         if earlier := ends.keys() & graph.ancestors(operands, stop=is_other_product):
             in_a_chain |= {end, *earlier}
     return in_a_chain
+
+
+def _is_scale_of_rows(graph: Graph, node: Node) -> bool:
+    """It divides a quantized product's input and multiplies its result, so it is a part of that product."""
+    afterwards = (graph.sole_reader(each.outputs[0]) for each in graph.consumers[node.outputs[0]])
+    return node.op is Op.REDUCE and any(each and each.op is Op.QUANTIZE for each in afterwards)
 
 
 def _is_grouped(graph: Graph, found: Pattern, operands: Operands) -> bool:
