@@ -1,19 +1,10 @@
-"""A recipe for the benchmarks: six encoder layers at 8 x 128 x 384, with random weights."""
+"""A recipe for the benchmarks: six encoder layers at 8 x 128 x 384."""
 
-import numpy as np
-
-from tensoracle_cli import layers
+from tensoracle_cli import layers, load_weights
 
 
 def graph(path):
-    random, weights = np.random.default_rng(0), {}
-    shapes = {**dict.fromkeys(("query", "key", "value", "mix"), (384, 384)), "up": (1536, 384), "down": (384, 1536)}
-    for index in range(6):
-        for name, shape in shapes.items():
-            weights[f"{index}.{name}.weight"] = random.normal(0, shape[1] ** -0.5, shape)
-            weights[f"{index}.{name}.bias"] = random.normal(0, 0.1, shape[0])
-        for name in ("first", "second"):
-            weights |= {f"{index}.{name}.weight": np.ones(384), f"{index}.{name}.bias": np.zeros(384)}
+    weights = load_weights(path)
 
     def define(network):
         model = layers.Model(network, weights)

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+from safetensors.numpy import save_file
 
 from tensoracle_cli.engine import cuda
 from tensoracle_cli.engine.runner import Runner
@@ -18,8 +19,21 @@ from tensoracle_cli.model.plan_requests import request_for
 from tensoracle_cli.model.source import Source
 from timing import OURS, POLYGRAPHY, ROOT, medians, process, report, resident_mib
 
-ENCODER = Source(Path(__file__).with_name("encoder.py"))
+ENCODER = Source(Path(__file__).with_name("encoder.py"), (Path("encoder.safetensors"),))
 BATCH = {"x": np.random.default_rng(0).standard_normal((8, 128, 384), np.float32)}
+
+
+def _write_weights():
+    """In a file, as a user's are. A recipe that drew them itself would have to run at every cache hit."""
+    random, weights = np.random.default_rng(0), {}
+    shapes = {**dict.fromkeys(("query", "key", "value", "mix"), (384, 384)), "up": (1536, 384), "down": (384, 1536)}
+    for index in range(6):
+        for name, shape in shapes.items():
+            weights[f"{index}.{name}.weight"] = random.normal(0, shape[1] ** -0.5, shape)
+            weights[f"{index}.{name}.bias"] = random.normal(0, 0.1, shape[0])
+        for name in ("first", "second"):
+            weights |= {f"{index}.{name}.weight": np.ones(384), f"{index}.{name}.bias": np.zeros(384)}
+    save_file({name: np.float32(values) for name, values in weights.items()}, *ENCODER.weights)
 
 
 def _encoder():
@@ -28,6 +42,7 @@ def _encoder():
 
 
 def inference():
+    _write_weights()
     with _encoder() as engine:
         ours = engine.run(BATCH)["y"]
         from polygraphy.backend.trt import TrtRunner, engine_from_bytes
@@ -39,11 +54,12 @@ def inference():
 
 
 def warm_run():
+    _write_weights()
     np.savez("batch.npz", **BATCH)
-    process(*OURS, "build", ENCODER.recipe, "--precision", "fp16", "-o", "encoder.plan")()
+    process(*OURS, "build", *ENCODER.files(), "--precision", "fp16", "-o", "encoder.plan")()
     run = (*OURS, "run", "--input", "batch.npz", "-o", "y.npy", "--device", "gpu")
     by_recipe, by_plan, peer = medians(
-        process(*run, ENCODER.recipe, "--precision", "fp16"),
+        process(*run, *ENCODER.files(), "--precision", "fp16"),
         process(*run, "encoder.plan"),
         process(*POLYGRAPHY, "run", "encoder.plan", "--trt", "--model-type", "engine"),
         rounds=3,
@@ -64,6 +80,7 @@ def memory():
                 for _ in range(inferences):
                     engine.run(BATCH)
 
+    _write_weights()
     cycle(20, 100)
     before = used()
     cycle(1, 10_000)
