@@ -10,6 +10,8 @@ import pytest
 from markdown_it import MarkdownIt
 
 from helpers import COMMAND, inputs, outputs, python, recipe, spawn
+from tensoracle_cli.cli.reports import plots
+from tensoracle_cli.cli.reports.document import Plot
 
 NAMES = ["[/bold]", "../x", "a=b", "<script>alert(1)</script>", "a|b `c` *d* [e](f) &amp;", "größe 速度", ":smile:"]
 REPORTS = ("--junit", "r.xml", "--markdown", "r.md", "--html", "r.html")
@@ -176,3 +178,11 @@ def test_the_shell_completes_commands_options_and_precisions(line, expected):
 )
 def test_bad_usage_is_exit_2_and_still_json(cli, arguments):
     assert cli(*arguments, "--json", code=2).json["error"]["message"]
+
+
+def test_the_labels_of_points_that_lie_together_do_not_cover_one_another():
+    points = [(f"int{bits}row-fp16", 0.7 + bits / 1000, 0.1) for bits in range(8)] + [("fp32", 3.0, 0.0)]
+    labels = plots.draw(Plot("scatter", "", points)).labels[-len(points) :]
+    assert [label.text for label in labels] == [name for name, _, _ in points[:-1]] + ["fp32 (no error)"]
+    for anchor in ("start", "end"):
+        assert (np.diff(sorted(label.y for label in labels[:-1] if label.anchor == anchor)) >= 12).all()

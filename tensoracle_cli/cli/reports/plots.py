@@ -1,4 +1,4 @@
-"""Where the marks of three small plots go. `templates/plot.svg.jinja` draws them."""
+"""Where the marks of the small plots go. `templates/plot.svg.jinja` draws them."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -9,6 +9,7 @@ from tensoracle_cli.cli.reports.document import Plot, figure
 
 _WIDTH, _HEIGHT = 520, 260
 _LEFT, _RIGHT, _TOP, _BOTTOM = 64, 24, 14, 44
+_LETTER, _LINE = 7, 14  # The room that text takes.
 _DECADES = 9  # An axis shows at most this many. Smaller values sit at its end.
 
 
@@ -134,10 +135,39 @@ def _scatter(plot: Plot) -> Drawing:
     x = _linear_axis([across for _, across, _ in plot.points], _LEFT, _WIDTH - _RIGHT)
     y = _log_axis([up for _, _, up in plot.points], _HEIGHT - _BOTTOM, _TOP)
     drawing = _frame(plot, x, y)
-    for name, across, up in plot.points:
-        drawing.dots.append((x.place(across), y.place(up)))
-        drawing.labels.append(Label(x.place(across) - 8, y.place(up) - 3, name if up else f"{name} (no error)", "end"))
+    drawing.dots = [(x.place(across), y.place(up)) for _, across, up in plot.points]
+    taken = [_Box(across - 5, up - 5, across + 5, up + 5) for across, up in drawing.dots]
+    for (name, _, error), (across, up) in zip(plot.points, drawing.dots, strict=True):
+        text = name if error else f"{name} (no error)"
+        taken.append(box := _room_for(text, across, up, taken))
+        edge, anchor = (box.left, "start") if box.left > across else (box.right, "end")
+        drawing.labels.append(Label(edge, box.bottom - 2, text, anchor))
+        if abs(box.top + _LINE / 2 - up) >= _LINE:
+            drawing.rules.append(Rule(across, up, edge, box.top + _LINE / 2, "leader"))
     return drawing
+
+
+class _Box(NamedTuple):
+    left: float
+    top: float
+    right: float
+    bottom: float
+
+    def meets(self, other: "_Box") -> bool:
+        return (
+            self.left < other.right and other.left < self.right and self.top < other.bottom and other.top < self.bottom
+        )
+
+
+def _room_for(text: str, x: float, y: float, taken: Sequence[_Box]) -> _Box:
+    """The free place nearest to a dot, inside the frame. With none, beside the dot."""
+    width = _LETTER * len(text)
+    tops = (y + (step - 1) * _LINE / 2 for step in sorted(range(-16, 17), key=abs))
+    boxes = [_Box(left, top, left + width, top + _LINE) for top in tops for left in (x + 8, x - 8 - width)]
+    inside = (
+        box for box in boxes if box.left >= _LEFT and box.right <= _WIDTH and 0 <= box.top <= _HEIGHT - _BOTTOM - _LINE
+    )
+    return next((box for box in inside if not any(map(box.meets, taken))), boxes[0])
 
 
 def draw(plot: Plot) -> Drawing | None:
