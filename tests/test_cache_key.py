@@ -211,14 +211,21 @@ def test_a_file_that_changes_during_the_build_is_not_cached(cli):
     assert cli("cache", "ls", "--json").json["entries"] == []
 
 
-def test_an_entry_from_another_library_version_is_a_miss(cli, linear):
+@pytest.mark.parametrize(
+    ("other", "named"),
+    [({"version": "1.5.0.114"}, "from tensorrt-rtx 1.5.0.114 "), ({"cuda": "11"}, " for CUDA 11 to ")],
+)
+def test_an_entry_from_another_build_of_the_library_is_a_miss(cli, linear, other, named):
     folder = Path(build(cli, *linear)["plan"]).parent
     manifest = read_manifest(folder / "manifest.json")
-    manifest.record["request"]["library"]["version"] = manifest.identity["library"]["version"] = "1.5.0.114"
+    manifest.record["request"]["library"] |= other
+    manifest.identity["library"] |= other
     (folder / "manifest.json").write_bytes(manifest.encode())
     folder.rename(folder.with_name(manifest.key))
     found = build(cli, *linear)
-    assert found["cache"] == "miss" and "library changed from tensorrt-rtx 1.5.0.114 to" in found["changes"][0]
+    assert (
+        found["cache"] == "miss" and found["changes"][0].startswith("library changed") and named in found["changes"][0]
+    )
 
 
 def test_a_plan_is_a_hit_on_any_gpu_that_it_covers():

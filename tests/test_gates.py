@@ -74,7 +74,7 @@ def test_whatever_was_given_and_not_used_is_named(cli):
     arguments = ("--samples", samples, "--limits", "a.toml", "--limits=b.toml", "--policy", "empty.toml")
     result = cli("check", *source, *arguments, "-p", "fp16")
     assert "labels.json, more/, two.pt" in result.err and "--limits was given more than once" in result.err
-    assert "empty.toml holds no layer" in result.out
+    assert "empty.toml keeps no layer" in result.out
     assert "one sample" in cli("check", *source, "--atol", 1, "--per-sample", "--shape", "x=2x16").err
 
 

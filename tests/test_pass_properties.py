@@ -92,7 +92,7 @@ def hold_the_promises(cli, program, precisions):
         taken = sum(counts[node] for node in covered if really(real, node.name, weighted) == expected)
         assert view.shares.narrow == pytest.approx(taken / sum(map(counts.get, covered))), precision
 
-        kept = model.holding((parse_keep("*"),)).at(precision).graph
+        kept = model.keeping((parse_keep("*"),)).at(precision).graph
         np.testing.assert_equal(Oracle(kept).run(batch), exact)
 
 

@@ -91,8 +91,8 @@ def _target(target: Json) -> str:
 
 def _shown(value: object) -> str:
     if isinstance(value, dict):
-        if value.keys() == {"name", "version"}:
-            return f"{value['name']} {value['version']}"
+        if value.keys() - {"cuda"} == {"name", "version"}:
+            return f"{value['name']} {value['version']}" + (f" for CUDA {value['cuda']}" if "cuda" in value else "")
         value = [f"{key}={item}" for key, item in value.items()]
     if isinstance(value, list):
         return " ".join(map(str, value)) or "none"

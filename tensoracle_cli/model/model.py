@@ -75,7 +75,7 @@ class Model:
     def rules(self) -> tuple[Rule, ...]:
         return (*self._policy.rules, *self.source.keep)
 
-    def holding(self, rules: tuple[Rule, ...]) -> "Model":
+    def keeping(self, rules: tuple[Rule, ...]) -> "Model":
         """The same model under further rules. Nothing is read again."""
         other = copy.copy(self)
         other.source, other._policy = replace(self.source, policy=None, keep=(*self.rules, *rules)), Policy()
@@ -173,7 +173,7 @@ class Model:
             return []
         found = [mismatch(policy.path, policy.made_for, definition.made_for, (r.pattern for r in policy.rules), "tune")]
         if not (policy.rules or policy.made_for):
-            found.append(f"{policy.path.name} holds no layer: it has no rule under [layers]")
+            found.append(f"{policy.path.name} keeps no layer: it has no rule under [layers]")
         if policy.precision not in (None, precision):
             found.append(f"{policy.path.name} was tuned for {policy.precision}, and is being used for {precision}")
         return list(filter(None, found))

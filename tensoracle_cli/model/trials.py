@@ -52,7 +52,7 @@ class Trials:
     def variant(self, rules: Rules) -> Variant:
         if rules not in self._last:
             self._last.clear()
-            self._last[rules] = self.baseline.at(self.precision, self.baseline.model.holding(rules) if rules else None)
+            self._last[rules] = self.baseline.at(self.precision, self.baseline.model.keeping(rules) if rules else None)
         return self._last[rules]
 
     def judge(self, rules: Rules, limits: Limits) -> tuple[bool, dict[str, Verdict]]:

@@ -158,7 +158,7 @@ def _try(result: Optimized, candidate: Candidate, trier: Trier, limits: Limits) 
 
 def _variant(candidate: Candidate) -> tuple[Model, Variant]:
     assert candidate.baseline
-    model = candidate.baseline.model.holding(candidate.rules) if candidate.rules else candidate.baseline.model
+    model = candidate.baseline.model.keeping(candidate.rules) if candidate.rules else candidate.baseline.model
     return model, candidate.baseline.at(candidate.precision, model)
 
 

@@ -77,7 +77,7 @@ def tune(
         )
 
     kept, kept_in = found.best
-    model = baseline.model.holding(rules_for(kept, kept_in))
+    model = baseline.model.keeping(rules_for(kept, kept_in))
     device, row = _confirm(baseline, model, precision, limits, asked, device, rounding)
     if row.passed:
         sums = "" if source.sums is Float.FP32 else f" --accumulate {source.sums}"

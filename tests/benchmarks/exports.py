@@ -1,8 +1,8 @@
-"""Real models exported at each precision, and each file held to its source:
+"""Real models exported at each precision, and each file compared with its source:
 
 python tests/benchmarks/exports.py [MODEL...]
 
-A file must pass onnx's full checker, err on the oracle as its source does. onnxruntime's error is shown beside them.
+A file must pass onnx's full checker, and err on the oracle as its source does. onnxruntime's error is shown too.
 """
 
 import json
