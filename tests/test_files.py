@@ -83,7 +83,10 @@ def test_integers_are_converted_by_value(cli):
         found = outputs(cli, *source, *inputs(ids=value))["y"]
         assert found.dtype == np.int32 and found == 8
     for value in (2**31, -(2**31) - 1, 1.5, np.nan, 2**64 - 1):
-        assert f"cannot hold the value {value}" in cli("run", *source, *inputs(ids=[value]), "-o", "y.npy", code=2).err
+        assert (
+            f"cannot represent the value {value}"
+            in cli("run", *source, *inputs(ids=[value]), "-o", "y.npy", code=2).err
+        )
 
 
 def test_a_float_that_fp32_cannot_hold_is_refused(cli):

@@ -99,7 +99,7 @@ def test_targets_that_cannot_be_served_are_refused(cli, linear, arguments, code)
 def test_a_recipe_that_ignores_the_precision_is_never_a_row_of_zeros(cli):
     source = recipe('model.output("y", model.input("x", "float32", (2,)) * 2)', parameters="path, precision")
     for command in ("build", "check"):
-        assert "holds no fp8" in cli(command, *source, "--precision", "fp8", code=2).err
+        assert "has no fp8" in cli(command, *source, "--precision", "fp8", code=2).err
     report = cli("check", *source, "--atol", 1, "--json", code=3).json
     assert report["passed"] is None
     assert (report["precisions"]["fp8"]["status"], report["precisions"]["fp8"]["predicted"]) == ("skipped", None)

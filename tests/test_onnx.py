@@ -140,7 +140,7 @@ def test_one_plan_serves_a_range_of_values(cli):
         ]
         == 16
     )
-    assert "holds 40" in cli("run", model, *values, *inputs(x=normal(32), end=[40]), "-o", "y.npy", code=2).err
+    assert "contains 40" in cli("run", model, *values, *inputs(x=normal(32), end=[40]), "-o", "y.npy", code=2).err
     for bad in ("x=1:2:3", "end=3:2:1", "end=1x2", "end=many", "end=1:2"):
         cli("build", model, "--values", bad, code=2)
 

@@ -284,7 +284,7 @@ def compare_outputs(
     ours, theirs = widen(np.asarray(candidate)), widen(np.asarray(reference))
     for side, array in (("candidate", ours), ("reference", theirs)):
         if array.dtype.kind not in "biuf":
-            raise InputError(f"the {side} holds {array.dtype} values, not real numbers")
+            raise InputError(f"the {side} contains {array.dtype} values, not real numbers")
     if problem := shape_problem(ours.shape, theirs.shape):
         raise InputError(problem)
     kept = None if mask is None else np.asarray(mask) != 0

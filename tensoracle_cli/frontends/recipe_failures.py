@@ -30,7 +30,7 @@ def _failure(error: BaseException, network: Network, weights: Weights, precision
         name = error.name if isinstance(error, MissingWeightError) else error.args[0]
         if precision != FP32 and isinstance(name, str) and name.endswith("scale"):
             hint = suggest(name, weights, "tensors")
-            return PrecisionUnavailableError(f"the weights hold no {precision} scale {name!r}", hint=hint)
+            return PrecisionUnavailableError(f"the weights have no {precision} scale {name!r}", hint=hint)
         if not isinstance(error, TensoracleError) and isinstance(name, str) and weights and name not in weights:
             return InputError(
                 f"the recipe looked up {name!r}, which is not there", hint=suggest(name, weights, "tensors")

@@ -23,7 +23,7 @@ class Reason(Enum):
     STEP = "it is a step function"
     FEEDS_ANGLE_OR_STEP = "it feeds {layer!r}, which needs every digit"
     INTEGERS = "integers need their digits"
-    CONSTANT_TOO_LARGE = "the constant {name!r} holds {value:.3g}, beyond {floats}'s range of ±{largest:.5g}"
+    CONSTANT_TOO_LARGE = "the constant {name!r} contains {value:.3g}, beyond {floats}'s range of ±{largest:.5g}"
     CONSTANT_TOO_SMALL = "the constant {name!r} is too small for {floats}"
     INPUT_OUT_OF_RANGE = "its input may not fit {floats}"
     NOT_RETYPABLE = "this type of layer is not narrowed"

@@ -146,7 +146,7 @@ class Baseline:
         files = [open_tensors(each, "output").unloaded("output") for each in paths]
         for file in files:
             if not file.tensors:
-                raise InputError(f"{file.path} holds no arrays")
+                raise InputError(f"{file.path} contains no arrays")
         readable = [file.without_unreadable(self.graph.outputs) for file in files]
         for warning in filter(None, (file.unreadable for file in files)):
             self.listener.warn(warning)

@@ -179,8 +179,8 @@ class Model:
         return list(filter(None, found))
 
 
-def _holds(graph: Graph) -> str:
-    return f"It holds {listing(graph.narrow_types)}." if graph.narrow_types else "It is all fp32."
+def _its_types(graph: Graph) -> str:
+    return f"It contains {listing(graph.narrow_types)}." if graph.narrow_types else "It is all fp32."
 
 
 def _by_recipe(definition: Definition, precision: AnyPrecision) -> AnyPrecision:
@@ -190,7 +190,7 @@ def _by_recipe(definition: Definition, precision: AnyPrecision) -> AnyPrecision:
         _require_known_codes(graph)
         raise InputError(f"at fp32 the network computes in {listing(graph.narrow_types)}: {ignores}")
     if precision != FP32 and str(precision) in DTYPE.keys() - graph.narrow_types:
-        raise PrecisionUnavailableError(f"the network holds no {precision}: {ignores}", hint=_holds(graph))
+        raise PrecisionUnavailableError(f"the network has no {precision}: {ignores}", hint=_its_types(graph))
     return precision
 
 
@@ -203,7 +203,7 @@ def _by_author(definition: Definition, precision: AnyPrecision) -> AnyPrecision:
     parts = str(precision).split("-") if is_quantized else [str(precision)]
     if not set(parts) <= set(graph.narrow_types):
         raise PrecisionUnavailableError(
-            f"{definition.name} has types of its own, so it cannot be {precision}", hint=_holds(graph)
+            f"{definition.name} has types of its own, so it cannot be {precision}", hint=_its_types(graph)
         )
     return precision
 

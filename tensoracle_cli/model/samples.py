@@ -79,7 +79,7 @@ class Data:
 def _require_within(arrays: Mapping[str, Array], values: Ranges) -> None:
     for name, allowed in values.items():
         if not allowed.holds(given := arrays[name].reshape(-1).tolist()):
-            raise InputError(f"input {name!r} holds {listing(given)}, but --values gives it {allowed}")
+            raise InputError(f"input {name!r} contains {listing(given)}, but --values gives it {allowed}")
 
 
 def open_data(inputs: Sequence[str], samples: Path | None = None, listener: Listener | None = None) -> Data:
@@ -142,7 +142,7 @@ def _offered(asked: str | None, file: TensorFile, inputs: Collection[str]) -> Ma
     only = next(iter(file.tensors.values())) if len(file.tensors) == 1 else None
     if asked is not None:
         if (tensor := file.tensors.get(asked, only)) is None:
-            raise InputError(f"{file.path} holds no array {asked!r}", hint=f"It holds: {listing(file.tensors)}.")
+            raise InputError(f"{file.path} contains no array {asked!r}", hint=f"It contains: {listing(file.tensors)}.")
         return {asked: tensor}
     if only is None or (file.format != "npy" and "arr_0" not in file.tensors) or file.tensors.keys() <= set(inputs):
         return file.named("input", inputs)

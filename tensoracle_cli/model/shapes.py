@@ -81,7 +81,7 @@ def require_shape_inputs(flags: Mapping[str, ValueRange], graph: Graph, deciding
                 hint=f"Those that do: {listing(deciding)}.",
             )
         if (count := math.prod(graph.io.inputs[name].shape)) != len(values.opt):
-            raise InputError(f"--values gives {name!r} {len(values.opt)} values at a time, but it holds {count}")
+            raise InputError(f"--values gives {name!r} {len(values.opt)} values at a time, but it contains {count}")
 
 
 def values_from_data(graph: Graph, names: Collection[str], data: Data) -> dict[str, list[int]]:

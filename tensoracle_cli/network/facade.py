@@ -89,7 +89,7 @@ def _live_copy(dtype: str, address: int, count: int) -> Array:
     data = memory.copy_if_alive(address, memory.byte_count(dtype, count))
     if data is None:
         raise InputError(
-            f"these Weights point at memory that no live, contiguous array of {count} {dtype} values holds",
+            f"these Weights point at memory that no live, contiguous array of {count} {dtype} values contains",
             hint="A temporary is freed before Weights sees it. Pass the array itself: trt.Weights(array).",
             origin=users_line(),
         )

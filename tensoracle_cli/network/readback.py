@@ -119,7 +119,7 @@ class Readback:
             raise self.network.refusal(node.index if node else None)
         dtype = self.handles[number].dtype.name
         if dtype not in DTYPE_OF_TENSORRT:
-            raise UnsupportedError(f"the network holds the type {dtype}, which tensoracle does not know")
+            raise UnsupportedError(f"the network contains the type {dtype}, which tensoracle does not know")
         return Tensor(DTYPE_OF_TENSORRT[dtype], shape)
 
     def _dimension_names(self, inputs: Mapping[str, int]) -> dict[tuple[str, int], str]:

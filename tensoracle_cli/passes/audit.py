@@ -38,7 +38,7 @@ def audit_constants(graph: Graph) -> list[str]:
                 warnings.append(f"the constant {name!r} {evaluator.overflowed[node]}, and becomes infinite")
             elif node.op is Op.CONSTANT and dtype == "float16" and np.isinf(outputs[0]).any():
                 warnings.append(
-                    f"the constant {name!r} holds infinity; {short_name(dtype)}'s range is ±{LARGEST[dtype]:.5g}"
+                    f"the constant {name!r} contains infinity; {short_name(dtype)}'s range is ±{LARGEST[dtype]:.5g}"
                 )
     except OracleLacksError:
         pass  # A layer that the oracle lacks is no reason not to build.

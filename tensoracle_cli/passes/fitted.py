@@ -57,7 +57,7 @@ def open_fitted(weights: Weights, prefix: str, format: Format, product: Product)
             raise damaged(kind, f"should be {stored_as} of shape {format_shape(shape)}")
         values = tensor.load()
         if not np.isfinite(values).all() or (kind != CODES and values.min() <= 0):
-            raise damaged(kind, "holds a value that cannot be")
+            raise damaged(kind, "contains a value that cannot be")
         return values
 
     def read() -> Rounded:

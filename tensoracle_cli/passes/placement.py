@@ -64,7 +64,7 @@ def place(plain: Graph, graph: Graph, wanted: Wanted, scales: Scales) -> Placeme
     placement.warnings += [f"{note}; {node.name!r} stays in fp32" for node, note in too_large.items()]
 
     _choose_quantized(placement, wanted, regions.notes, scales)
-    _require_something_narrow(placement, excused=bool(wanted.has_holds or too_large))
+    _require_something_narrow(placement, excused=bool(wanted.has_kept or too_large))
     return placement
 
 
@@ -133,7 +133,7 @@ def _scales(product: Product, precision: Precision, scales: Scales) -> LayerScal
         return because(Reason.NO_SCALE, key=key)
     if scale is None:
         raise PrecisionUnavailableError(
-            f"the weights hold no scale {key!r}",
+            f"the weights have no scale {key!r}",
             hint=f"Run `tensoracle calibrate --precision {format.name}`, and name its file after the weights.",
         )
     if floats is not Float.FP32:

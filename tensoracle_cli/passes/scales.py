@@ -38,7 +38,7 @@ def checked_scale(key: str, values: Array, origin: Origin | None = None) -> Arra
     bad = ~(np.isfinite(scale) & (scale > 0))
     if bad.any() or not scale.size:
         raise InputError(
-            f"the scale {key!r} must be positive and finite, but holds {scale[bad][:1].tolist() or 'nothing'}",
+            f"the scale {key!r} must be positive and finite, but contains {scale[bad][:1].tolist() or 'nothing'}",
             origin=origin,
         )
     return scale

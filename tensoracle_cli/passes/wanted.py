@@ -12,9 +12,9 @@ class Wanted:
 
     def __init__(self, plain: Graph, precision: Precision, rules: Sequence[Rule]) -> None:
         layers = [node for node in plain.nodes if not plain.is_constant(node)]
-        holds = held(layers, rules)
-        self.precision, self.has_holds = precision, bool(holds)
-        self._by_index = {node.index: holds.get(node.name, precision) for node in layers}
+        kept = held(layers, rules)
+        self.precision, self.has_kept = precision, bool(kept)
+        self._by_index = {node.index: kept.get(node.name, precision) for node in layers}
         self._in_scope = {node.index for node in layers if plain.scopes[node]}
 
     def of(self, node: Node) -> Precision:

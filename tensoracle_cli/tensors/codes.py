@@ -34,7 +34,7 @@ def decoded(weights: Weights, key: str) -> Array:
     further = any(f"{layer}.{kind}" in weights for kind in ("pre_quant_scale", "weight_scale_2", "weight_g_idx"))
     if name is None or stored.dtype == "uint8" or shifted or further or weights[name].dtype.kind != "f":
         raise InputError(
-            f"{key} holds {stored.dtype} codes, and not with a float weight_scale alone",
+            f"{key} contains {stored.dtype} codes, and not with a float weight_scale alone",
             hint="Packed, shifted and smoothed weights are not read. Use the unquantized checkpoint.",
         )
     scale = weights[name].astype(np.float32)

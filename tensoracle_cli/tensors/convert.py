@@ -38,7 +38,7 @@ def convert(name: str, array: Array, dtype: str) -> Array:
         return array
     array = widen(array)
     if array.dtype.kind not in "biuf":
-        raise InputError(f"input {name!r} holds {array.dtype} values, not real numbers")
+        raise InputError(f"input {name!r} contains {array.dtype} values, not real numbers")
     with np.errstate(all="ignore"):
         converted = array.astype(target)
         if is_float(dtype):
@@ -49,5 +49,7 @@ def convert(name: str, array: Array, dtype: str) -> Array:
                 changed |= array.astype(np.float64) >= 2.0**63  # Some CPUs saturate, to a value that compares equal.
     if changed.any():
         index = tuple(int(i) for i in np.unravel_index(np.argmax(changed), array.shape))
-        raise InputError(f"input {name!r} takes {dtype}, which cannot hold the value {array[index]} at {list(index)}")
+        raise InputError(
+            f"input {name!r} takes {dtype}, which cannot represent the value {array[index]} at {list(index)}"
+        )
     return converted

@@ -38,7 +38,7 @@ def list_samples(folder: Path) -> Listed:
     others = [path.name + "/" * path.is_dir() for path, is_sample in found.items() if not is_sample]
     if not any(found.values()):
         rest = f", only {listing(others, 3)}" if others else ""
-        raise InputError(f"{folder} holds no batch{rest}", hint=f"Each batch is one file: {listing(SUFFIXES)}.")
+        raise InputError(f"{folder} contains no batch{rest}", hint=f"Each batch is one file: {listing(SUFFIXES)}.")
     unused = f"these in {folder} are no tensor files, and were not used: {listing(others)}" if others else None
     return Listed([path for path, is_sample in found.items() if is_sample], unused)
 

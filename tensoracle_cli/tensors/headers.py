@@ -124,9 +124,9 @@ def npy_header(path: Path, file: IO[bytes], size: int, member: str | None = None
     offset = 8 + width + length
     if dtype.kind not in "biuf" or dtype.hasobject:
         hint = "npy cannot name bf16 or fp8: save as float32 or safetensors." if dtype.kind == "V" else None
-        refusal = (f"{where} holds {dtype} values, not real numbers", hint)
+        refusal = (f"{where} contains {dtype} values, not real numbers", hint)
         if dtype.hasobject:
-            refusal = (f"{where} holds pickled Python objects", PICKLE_HINT)
+            refusal = (f"{where} contains pickled Python objects", PICKLE_HINT)
         unread = StoredTensor(path, str(dtype), _checked_shape(where, shape), offset, member, refusal=refusal)
         if member is None:  # It is all that the file has.
             unread.require_readable()
@@ -136,7 +136,7 @@ def npy_header(path: Path, file: IO[bytes], size: int, member: str | None = None
     )
     claimed, held = tensor.size * dtype.itemsize, size - offset
     if claimed > held:
-        raise InputError(f"{where} is truncated: its header claims {claimed:,} bytes of data, and it holds {held:,}")
+        raise InputError(f"{where} is truncated: its header claims {claimed:,} bytes of data, and it contains {held:,}")
     if claimed < held:
         raise InputError(f"{where} has {held - claimed:,} bytes after its array", hint="Save several arrays as npz.")
     return tensor
@@ -151,7 +151,7 @@ def _npz(path: Path, file: IO[bytes], size: int) -> dict[str, StoredTensor]:
         if any(member.filename.endswith(".pkl") for member in members):
             raise InputError(f"{path} is a PyTorch checkpoint, which is a pickle", hint=pytorch_hint(path))
         if len(members) > MAX_NPZ_TENSORS:
-            raise InputError(f"{path} holds {len(members):,} arrays; the limit is {MAX_NPZ_TENSORS:,}")
+            raise InputError(f"{path} contains {len(members):,} arrays; the limit is {MAX_NPZ_TENSORS:,}")
         expanded = sum(member.file_size for member in members)
         if expanded > max(MAX_NPZ_FREE_BYTES, MAX_NPZ_RATIO * size):
             raise InputError(
@@ -162,9 +162,9 @@ def _npz(path: Path, file: IO[bytes], size: int) -> dict[str, StoredTensor]:
         for member in members:
             name = member.filename.removesuffix(".npy")
             if name == member.filename:
-                raise InputError(f"{path} is a zip archive, not an npz file: it holds {name}")
+                raise InputError(f"{path} is a zip archive, not an npz file: it contains {name}")
             if name in tensors:
-                raise InputError(f"{path} holds {name!r} twice")
+                raise InputError(f"{path} contains {name!r} twice")
             if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
                 raise InputError(f"{path} uses a compression that NumPy does not write")
             with archive.open(member) as entry:
@@ -177,7 +177,7 @@ def _require_small_directory(path: Path, file: IO[bytes], size: int) -> None:
     file.seek(max(0, size - 98))
     tail = file.read()
     if tail.startswith(b"PK\x06\x06") and (count := int.from_bytes(tail[32:40], "little")) > MAX_NPZ_TENSORS:
-        raise InputError(f"{path} holds {count:,} arrays; the limit is {MAX_NPZ_TENSORS:,}")
+        raise InputError(f"{path} contains {count:,} arrays; the limit is {MAX_NPZ_TENSORS:,}")
 
 
 def _safetensors(path: Path, file: IO[bytes], size: int) -> TensorFile:

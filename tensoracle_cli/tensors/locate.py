@@ -32,7 +32,7 @@ def _in_folder(folder: Path) -> list[Path]:
     files = [whole] if whole.exists() else sorted(folder.glob("[!.]*.safetensors"))
     if not files:
         pickled = any(entry.suffix in (".bin", ".pth", ".pt") for entry in folder.iterdir())
-        raise InputError(f"{folder} holds no .safetensors file", hint=PICKLE_HINT if pickled else None)
+        raise InputError(f"{folder} contains no .safetensors file", hint=PICKLE_HINT if pickled else None)
     return files
 
 

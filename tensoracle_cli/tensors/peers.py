@@ -27,7 +27,7 @@ _C_WORDS = re.compile(r'"(?:[^"\\]++|\\.)*+"|-?\bnan\b|\binf\b')  # As a C++ str
 def _held(path: Path, name: str, array: Array) -> StoredTensor:
     array = widen(array)
     if array.dtype.kind not in "biuf":
-        raise InputError(f"{name!r} in {path} holds {array.dtype} values, not real numbers")
+        raise InputError(f"{name!r} in {path} contains {array.dtype} values, not real numbers")
     array = array.astype(array.dtype.newbyteorder("="), copy=False)
     return StoredTensor(path, array.dtype.name, array.shape, 0, decode=array.tobytes)
 
@@ -66,7 +66,7 @@ def _only(path: Path, what: str, items: list[Any], names: list[str] | None = Non
     if len(items) != 1:
         named = f" ({listing(names)})" if names else ""
         raise InputError(
-            f"{path} holds {len(items)} {what}{named}, and a file is one batch", hint="Save each by itself."
+            f"{path} contains {len(items)} {what}{named}, and a file is one batch", hint="Save each by itself."
         )
     return items[0]
 

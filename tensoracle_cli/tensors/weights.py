@@ -17,7 +17,7 @@ _ARGUMENTS: ContextVar["Weights | None"] = ContextVar("weights_arguments", defau
 
 class MissingWeightError(InputError, KeyError):
     def __init__(self, name: str, names: Sequence[str]) -> None:
-        super().__init__(f"the weights hold no tensor {name!r}", hint=suggest(name, names, "tensors"))
+        super().__init__(f"the weights have no tensor {name!r}", hint=suggest(name, names, "tensors"))
         self.name = name
 
 
@@ -54,7 +54,7 @@ def _merged(shards: list[TensorFile]) -> dict[str, StoredTensor]:
         for name, tensor in shard.tensors.items():
             if name in merged:
                 raise InputError(
-                    f"{merged[name].path} and {shard.path} both hold {name!r}", hint="Name the one file to use."
+                    f"{merged[name].path} and {shard.path} both contain {name!r}", hint="Name the one file to use."
                 )
             merged[name] = tensor
     return merged

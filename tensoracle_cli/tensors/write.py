@@ -17,7 +17,7 @@ def require_format(path: Path, names: Collection[str] = ()) -> None:
         raise InputError(f"cannot tell a format from the name {path}", hint="End it in .npy, .npz or .safetensors.")
     if path.suffix.lower() == ".npy" and len(names) > 1:
         raise InputError(
-            f"{path} can hold one array, but there are {len(names)} outputs: {listing(names)}",
+            f"{path} takes one array, but there are {len(names)} outputs: {listing(names)}",
             hint=f"Write them all with -o {path.with_suffix('.npz')}.",
         )
 

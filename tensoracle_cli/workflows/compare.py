@@ -106,7 +106,7 @@ def _under_one_name(
     for warning in filter(None, warnings):
         listener.warn(warning)
     if not theirs.tensors:
-        raise InputError(f"{reference} holds no arrays")
+        raise InputError(f"{reference} contains no arrays")
     if len(ours.tensors) != 1 or len(theirs.tensors) != 1:
         named = theirs.named("output", ours.tensors)
         return ours.named("output", named), named
@@ -125,7 +125,7 @@ def _mask(reference: Path, text: str) -> Array:
     tensors = open_tensors(path, "input").without_unreadable([name] if name else []).tensors
     if name not in tensors and (name is not None or len(tensors) != 1):
         raise InputError(
-            f"{path} does not say which array is the mask" if name is None else f"{path} holds no array {name!r}",
-            hint=f"Write --mask NAME=FILE. It holds: {listing(tensors)}.",
+            f"{path} does not say which array is the mask" if name is None else f"{path} contains no array {name!r}",
+            hint=f"Write --mask NAME=FILE. It contains: {listing(tensors)}.",
         )
     return tensors[name or next(iter(tensors))].load()
