@@ -86,7 +86,7 @@ class ValueRange(NamedTuple):
     def __str__(self) -> str:
         return ":".join("x".join(map(str, values)) for values in ([self.opt] if self.min == self.max else self))
 
-    def holds(self, values: Sequence[int]) -> bool:
+    def admits(self, values: Sequence[int]) -> bool:
         bounds = zip(self.min, values, self.max, strict=False)
         return len(values) == len(self.opt) and all(low <= value <= high for low, value, high in bounds)
 
@@ -96,7 +96,7 @@ def parse_value_range(text: str) -> ValueRange:
     if len(parts) not in (1, 3) or not all(re.fullmatch(r"-?[0-9]{1,9}(x-?[0-9]{1,9})*", part) for part in parts):
         raise InputError(f"{text!r} is not a range of values", hint="Write 16, 1:16:32, or for two values 1x1:4x4:8x8.")
     found = ValueRange(*(tuple(map(int, part.split("x"))) for part in (parts * 3)[:3]))
-    if len(found.min) != len(found.max) or len(found.min) != len(found.opt) or not found.holds(found.opt):
+    if len(found.min) != len(found.max) or len(found.min) != len(found.opt) or not found.admits(found.opt):
         raise InputError(f"the values of {text} need min <= opt <= max, and as many in each")
     return found
 

@@ -1,4 +1,4 @@
-"""What a recipe read, written down so that it can be looked at again, or held against a later run's."""
+"""What a recipe read, written down so that it can be looked at again, or compared with a later run's."""
 
 import os
 from collections.abc import Mapping, Sequence

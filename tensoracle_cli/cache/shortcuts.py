@@ -1,6 +1,6 @@
 """From a request straight to a plan's identity, with no run of the recipe.
 
-A shortcut holds for the very paths that it was made with, and is always safe to lose.
+A shortcut is valid for the very paths that it was made with, and is always safe to lose.
 """
 
 import json
@@ -38,7 +38,7 @@ def save(asked: Json, shortcut: Shortcut) -> None:
 
 
 def candidates(asked: Json) -> Iterator[Shortcut]:
-    """Those made for this request. Whether what their recipe read still holds is for the caller to see."""
+    """Those made for this request. Whether what their recipe read is unchanged is for the caller to see."""
     prefix = prefix_of(asked)
     for path in files():
         if path.name.startswith(prefix) and (shortcut := read(path)):

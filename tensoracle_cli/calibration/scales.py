@@ -84,8 +84,8 @@ def by_ranges(
     return found
 
 
-def by_fitting(observer: Observer, products: Sequence[Product], formats: Sequence[Format], held: set[Node]) -> Found:
-    """Layers that are `held` get a plain scale and no codes."""
+def by_fitting(observer: Observer, products: Sequence[Product], formats: Sequence[Format], kept: set[Node]) -> Found:
+    """Layers that are `kept` get a plain scale and no codes."""
     for name, count in Counter(product.node.name for product in products).most_common(1):
         if count > 1:
             raise InputError(f"two layers are called {name!r}, and codes go by name", hint="Give each its own.")
@@ -95,7 +95,7 @@ def by_fitting(observer: Observer, products: Sequence[Product], formats: Sequenc
 
     def takes(format: Format, product: Product) -> bool:
         is_whole = product.is_matmul or product.node.attrs["num_groups"] == 1
-        return is_whole and covers(format, product) and product.node not in held and product.width * product.depth > 0
+        return is_whole and covers(format, product) and product.node not in kept and product.width * product.depth > 0
 
     found, starved, done = Found(), [], 0
     for turn in _turns(list(groups.values())):

@@ -10,7 +10,7 @@ _MOST_RELEASES = 6  # Trials that are spent on letting single layers go again.
 def search(
     errors: Mapping[str, float], costs: Mapping[str, float], passes: Callable[[frozenset[str]], bool], budget: int
 ) -> list[str] | None:
-    """The layers to keep, or None where the limits hold only with every layer kept.
+    """The layers to keep, or None where the limits are met only with every layer kept.
 
     `errors` has how much of each layer's error reaches the outputs, and `costs` the arithmetic that keeping it widens.
     Errors add as squares, which gives the ranking. Its shortest passing run is found by widening steps and bisection,

@@ -1,4 +1,4 @@
-"""Holding a result against the JSON of an earlier one."""
+"""Comparing a result with the JSON of an earlier one."""
 
 import json
 from collections.abc import Iterator, Mapping

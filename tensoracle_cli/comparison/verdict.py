@@ -13,7 +13,7 @@ from tensoracle_cli.errors import listing
 
 @dataclass(frozen=True)
 class Verdict:
-    """One output's figures, held against its limit."""
+    """One output's figures, judged by its limit."""
 
     comparison: OutputComparison
     limit: Limit

@@ -163,7 +163,7 @@ class Graph:
         return bool(self.narrow_arithmetic) or any(node.op is Op.DEQUANTIZE for node in self.nodes)
 
     def ancestors(self, tensors: Iterable[int], stop: Callable[[int], bool] = lambda _: False) -> list[Node]:
-        """The layers that these tensors need, in order, short of any tensor where `stop` holds."""
+        """The layers that these tensors need, in order, short of any tensor where `stop` is true."""
 
         def parents(wanted: Iterable[int]) -> list[Node]:
             return [self.producer[tensor] for tensor in wanted if tensor in self.producer and not stop(tensor)]

@@ -8,7 +8,7 @@ from enum import Enum
 class Reason(Enum):
     """Each value is the sentence for people, with places for a Note's facts."""
 
-    HELD = "kept by --keep or the policy"
+    KEPT = "kept by --keep or the policy"
     FUSED = "fused into {layer!r}"
     IN_SCOPE = "it is inside a loop or conditional"
 

@@ -1,4 +1,4 @@
-"""What the verbs that judge a precision share: the fp32 network, the batches, and what to hold results against."""
+"""What the verbs that judge a precision share: the fp32 network, the batches, and what to compare results with."""
 
 import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -70,7 +70,7 @@ class Baseline:
         return other
 
     def at(self, precision: AnyPrecision | None, model: Model | None = None) -> Variant:
-        """A variant to hold against this baseline. `model` is its own, under other rules."""
+        """A variant to compare with this baseline. `model` is its own, under other rules."""
         if precision in (None, FP32, self.plain.precision):
             return self.plain
         variant = (model or self.model).at(precision)

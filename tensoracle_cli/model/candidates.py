@@ -91,12 +91,12 @@ class Trier:
         )
         # Fitting costs no speed, so it is left out only where there is room to spare.
         aim = limits.tightened(MARGINS[0] if can_be_fitted else 1)
-        if needs_no_scales and self._holds(candidate, (), judging, tuning, aim):
+        if needs_no_scales and self._passes(candidate, (), judging, tuning, aim):
             return True
         if format and can_be_fitted:
             tuning.forget()
             tuning, judging = self._trials(candidate, self._fitted(candidate, format))
-            if self._holds(candidate, (), judging, tuning, limits):
+            if self._passes(candidate, (), judging, tuning, limits):
                 return True
         if not (self._by_passes and isinstance(precision, Precision)) or precision == FP32:
             candidate.reason = "it misses the limits"
@@ -114,7 +114,7 @@ class Trier:
                 kept = tuning.widen(base, wide, self._limits.tightened(margin), _TRIALS, f"widening {precision}")
                 if kept is None:
                     break
-                if self._holds(candidate, (*base, *rules_for(kept, wide)), judging):
+                if self._passes(candidate, (*base, *rules_for(kept, wide)), judging):
                     return True
         return False
 
@@ -135,7 +135,7 @@ class Trier:
         tuning = Trials(parts[0], candidate.precision, self._rounding, self._clock)
         return [tuning, tuning.on(parts[1])]
 
-    def _holds(
+    def _passes(
         self,
         candidate: Candidate,
         rules: Rules,
@@ -162,8 +162,8 @@ class Trier:
         mask = next(iter(self._limits.masks), None)  # It may fit the outputs and no matmul.
         observer = Observer(graph, seen.batches, len(seen.data.batches), mask, self._clock, mask_has_fitted=True)
         wanted = Wanted(graph, Precision(format), seen.model.rules)
-        held = {product.node for product in products if wanted.of(product.node).format is None}
-        found, path = by_fitting(observer, products, [format], held), self._folder / f"{format.name}.safetensors"
+        kept = {product.node for product in products if wanted.of(product.node).format is None}
+        found, path = by_fitting(observer, products, [format], kept), self._folder / f"{format.name}.safetensors"
         write_scales(path, found.entries, seen.plain.definition.made_for, "fit", found.digests)
         candidate.scales = path
         return self._plain.with_fitted(path)

@@ -1,4 +1,4 @@
-"""One precision's predicted and measured error, held against the limits."""
+"""One precision's predicted and measured error, judged by the limits."""
 
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
@@ -172,7 +172,7 @@ class Judge:
             self._measure(row, model, variant, roundings)
 
     def _predict(self, row: Row, variant: Variant) -> list[Outputs]:
-        """Returns the outputs under each rounding that the engine is to be held against."""
+        """Returns the outputs under each rounding that the engine is to be compared with."""
         baseline, exact = self._baseline, self._baseline.exact
         if row.precision == FP32:
             if self._references:

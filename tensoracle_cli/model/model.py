@@ -30,7 +30,7 @@ from tensoracle_cli.passes import arithmetic, audit
 from tensoracle_cli.passes.formats import parse_precision, precision_names
 from tensoracle_cli.passes.pipeline import decide, lower, prune
 from tensoracle_cli.passes.placement import Placement
-from tensoracle_cli.passes.policy import Policy, Rule, held, load_policy
+from tensoracle_cli.passes.policy import Policy, Rule, kept_layers, load_policy
 from tensoracle_cli.passes.provenance import mismatch
 from tensoracle_cli.passes.scales import Scales
 
@@ -46,7 +46,7 @@ class Variant:
 
     @cached_property
     def unpruned(self) -> Graph:
-        """With the rows that no output needs, so that each layer can be held against the user's."""
+        """With the rows that no output needs, so that each layer can be compared with the user's."""
         return lower(self.placement) if self.placement else self.definition.graph
 
     @cached_property
@@ -137,7 +137,7 @@ class Model:
 
     def require_rules_match(self, definition: Definition) -> None:
         """A rule that names no layer is the fault of no one precision."""
-        held([node for node in definition.graph.nodes if not definition.graph.is_constant(node)], self.rules)
+        kept_layers([node for node in definition.graph.nodes if not definition.graph.is_constant(node)], self.rules)
 
     def shares(self, variant: Variant) -> arithmetic.Shares:
         if variant.placement is None:

@@ -1,4 +1,4 @@
-"""What a result was made from, so that a later one can be held against it."""
+"""What a result was made from, so that a later one can be compared with it."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass

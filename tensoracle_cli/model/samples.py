@@ -78,7 +78,7 @@ class Data:
 
 def _require_within(arrays: Mapping[str, Array], values: Ranges) -> None:
     for name, allowed in values.items():
-        if not allowed.holds(given := arrays[name].reshape(-1).tolist()):
+        if not allowed.admits(given := arrays[name].reshape(-1).tolist()):
             raise InputError(f"input {name!r} contains {listing(given)}, but --values gives it {allowed}")
 
 

@@ -71,7 +71,7 @@ class Trials:
         return passed, verdicts
 
     def widen(self, base: Rules, wide: Precision, limits: Limits, budget: int, task: str) -> list[str] | None:
-        """Few layers to keep in `wide`, beside what `base` holds, for a precision that fails as it is."""
+        """Few layers to keep in `wide`, beside what `base` keeps, for a precision that fails as it is."""
         errors, costs = self._candidates(base, wide, budget)
         start, lowest, self.best = self.count, math.inf, None
 

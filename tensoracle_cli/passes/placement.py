@@ -51,7 +51,7 @@ class Placement:
 def place(plain: Graph, graph: Graph, wanted: Wanted, scales: Scales) -> Placement:
     placement = Placement(plain, graph, wanted.precision)
     layers = [node for node in graph.nodes if node.outputs and not graph.is_constant(node)]
-    placement.notes = {node.outputs[0]: Note(Reason.HELD) for node in layers if wanted.of(node) != wanted.precision}
+    placement.notes = {node.outputs[0]: Note(Reason.KEPT) for node in layers if wanted.of(node) != wanted.precision}
 
     regions = find_regions(graph, {n: floats for n in layers if (floats := wanted.of(n).floats) is not Float.FP32})
     placement.precisions = {node.outputs[0]: Precision(None, floats) for node, floats in regions.narrow.items()}

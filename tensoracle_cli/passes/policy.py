@@ -1,4 +1,4 @@
-"""Which layers are held at another precision: --keep and policy files."""
+"""Which layers are kept at another precision: --keep and policy files."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -83,7 +83,7 @@ def owner(name: str) -> str:
     return head if colon and head and not head.endswith(":") else name
 
 
-def held(layers: Sequence["Node"], rules: Iterable[Rule]) -> dict[str, Precision]:
+def kept_layers(layers: Sequence["Node"], rules: Iterable[Rule]) -> dict[str, Precision]:
     """The precision of each layer that a rule names. One for a layer or a module covers those that belong to it."""
     exact: dict[str, list[str]] = {}
     for layer in layers:

@@ -1,4 +1,4 @@
-"""What must hold after a pass. A graph that fails here would give a plan that is not what its reports say."""
+"""What must be true after a pass. A graph that fails here would give a plan that is not what its reports say."""
 
 from collections import Counter
 from collections.abc import Iterator

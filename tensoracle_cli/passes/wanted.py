@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from tensoracle_cli.ir.graph import Graph, Node
 from tensoracle_cli.ir.precision import FP32, Float, Precision
-from tensoracle_cli.passes.policy import Rule, held
+from tensoracle_cli.passes.policy import Rule, kept_layers
 
 
 class Wanted:
@@ -12,7 +12,7 @@ class Wanted:
 
     def __init__(self, plain: Graph, precision: Precision, rules: Sequence[Rule]) -> None:
         layers = [node for node in plain.nodes if not plain.is_constant(node)]
-        kept = held(layers, rules)
+        kept = kept_layers(layers, rules)
         self.precision, self.has_kept = precision, bool(kept)
         self._by_index = {node.index: kept.get(node.name, precision) for node in layers}
         self._in_scope = {node.index for node in layers if plain.scopes[node]}

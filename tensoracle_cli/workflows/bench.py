@@ -151,7 +151,7 @@ def _precisions(model: Model, asked: Sequence[AnyPrecision]) -> list[AnyPrecisio
 
 
 class _Timer:
-    """Gives every precision the inputs of the first, and holds its outputs against the first's."""
+    """Gives every precision the inputs of the first, and compares its outputs with the first's."""
 
     def __init__(self, model: Model, warmup: int, iterations: int, listener: Listener, kernels: bool) -> None:
         self._model, self._listener, self._kernels = model, listener, kernels

@@ -59,8 +59,8 @@ def calibrate(
         raise InputError(f"{source.recipe.name} places its own types, so it would not use fitted weights")
     else:
         wanted = Wanted(graph, Precision(formats[0]), baseline.model.rules)
-        held = {product.node for product in products if wanted.of(product.node).format is None}
-        found = by_fitting(observer, products, formats, held)
+        kept = {product.node for product in products if wanted.of(product.node).format is None}
+        found = by_fitting(observer, products, formats, kept)
         for name in (each.name for each in formats if not any(each.name in one.fits for one in found.layers.values())):
             listener.warn(f"no layer could be fitted to {name}; `tensoracle inspect -p {name}` says why")
     described = f"percentile {percentile:g}" if method == "percentile" else method

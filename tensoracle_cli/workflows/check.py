@@ -1,4 +1,4 @@
-"""`check`: every precision's predicted and measured error, held against the limits."""
+"""`check`: every precision's predicted and measured error, judged by the limits."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""`tune`: few layers to keep wide so that the limits hold, found on the oracle."""
+"""`tune`: few layers to keep wide so that the limits are met, found on the oracle."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -89,7 +89,7 @@ def tune(
 
 
 class _Search:
-    """With enough samples, a third are held out at first. The policy must hold on all of them in the end."""
+    """With enough samples, a third are held out at first. The policy must pass on all of them in the end."""
 
     def __init__(
         self, baseline: Baseline, precision: Precision, limits: Limits, rounding: str, budget: int, clock: Clock

@@ -94,8 +94,8 @@ def checked_json(checked: "Checked") -> dict[str, Any]:
 def _output_status(row: "Row", name: str) -> str:
     if row.defects or name not in row.judged:
         return row.status
-    held = [not change.regressed for change in row.changes if change.output == name]
-    return STATUS[overall([row.judged[name].passed, *held])]
+    steady = [not change.regressed for change in row.changes if change.output == name]
+    return STATUS[overall([row.judged[name].passed, *steady])]
 
 
 def _rows_table(rows: list["Row"], on_gpu: bool) -> Table:
