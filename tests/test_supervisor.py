@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from helpers import inputs, normal, onnx_model, outputs, python, recipe, relative_l2, spawn, start
+from helpers import onnx_model, python, recipe, spawn, start
 
 DOUBLE = 'model.output("y", model.input("x", "float32", (2,)) * 2)'
 TYPED = """
@@ -37,24 +37,6 @@ def test_a_crash_of_tensorrts_builder_is_exit_4_with_json():
         pytest.skip("this release of TensorRT does not have that crash")
     assert '"message": "TensorRT crashed while building the fp16 plan of model.onnx (signal 11' in said
     assert said.endswith('"exit_code": 4\n  }\n}\n4\n') and "hint: Try" in said
-
-
-@pytest.mark.parametrize("precision", ["fp32", "fp16"])
-def test_one_attention_that_feeds_another_builds(precision):
-    assert spawn("build", onnx_model(TWO_ATTENTIONS), "-p", precision, "--json").json["cache"] == "miss"
-
-
-def test_one_attention_that_feeds_another_through_a_mean_builds():
-    text = TWO_ATTENTIONS.replace("y = Attention(a,", "m = ReduceMean(a) b = Add(q, m) y = Attention(b,")
-    assert spawn("build", onnx_model(text), "--json").json["cache"] == "miss"
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(("precision", "limit"), [("fp32", 1e-5), ("fp16", 3e-3)])
-def test_one_attention_that_feeds_another_is_right_on_the_gpu(cli, precision, limit):
-    data = inputs(**{name: normal(2, 4, 16, 32, seed=seed) for seed, name in enumerate("qkv")})
-    exact = outputs(cli, onnx_model(TWO_ATTENTIONS), *data, "--device", "cpu")["y"]
-    assert relative_l2(outputs(cli, "model.onnx", *data, "-p", precision, "--device", "gpu")["y"], exact) < limit
 
 
 @pytest.mark.parametrize(

@@ -165,10 +165,10 @@ class Graph:
     def ancestors(self, tensors: Iterable[int], stop: Callable[[int], bool] = lambda _: False) -> list[Node]:
         """The layers that these tensors need, in order, short of any tensor where `stop` is true."""
 
-        def parents(wanted: Iterable[int]) -> list[Node]:
+        def makers(wanted: Iterable[int]) -> list[Node]:
             return [self.producer[tensor] for tensor in wanted if tensor in self.producer and not stop(tensor)]
 
-        return in_order(parents(tensors), lambda node: parents(node.reads))
+        return _with_all_they_need(makers(tensors), makers)
 
 
 def is_automatic(name: str) -> bool:
@@ -198,17 +198,18 @@ def live_nodes(nodes: Sequence[Node], outputs: Iterable[int]) -> tuple[Node, ...
     """The layers that the outputs need, sorted. TensorRT keeps layers in the order of their creation."""
     producer = {tensor: node for node in nodes for tensor in node.outputs}
 
-    def parents(node: Node) -> list[Node]:
-        reads = node.reads[:1] if node.op is Op.RECURRENCE else node.reads
-        found = [producer[tensor] for tensor in reads if tensor in producer]
-        return sorted(found, key=lambda parent: parent.index)
+    def makers(wanted: Iterable[int]) -> list[Node]:
+        return sorted((producer[tensor] for tensor in wanted if tensor in producer), key=lambda node: node.index)
 
     roots = [producer[tensor] for tensor in outputs if tensor in producer]
-    roots += [node for node in nodes if node.op in EFFECTS]
+    return tuple(_with_all_they_need([*roots, *(node for node in nodes if node.op in EFFECTS)], makers))
+
+
+def _with_all_they_need(roots: list[Node], makers: Callable[[Iterable[int]], list[Node]]) -> list[Node]:
+    """What a loop feeds back comes after the recurrence that reads it."""
     while True:
-        live = in_order(roots, parents)
-        seen = set(live)
-        fed_back = [producer[t] for node in live if node.op is Op.RECURRENCE for t in node.reads if t in producer]
-        if seen.issuperset(fed_back):
-            return tuple(live)
-        roots += fed_back
+        found = in_order(roots, lambda node: makers(node.reads[:1] if node.op is Op.RECURRENCE else node.reads))
+        fed_back = [each for node in found if node.op is Op.RECURRENCE for each in makers(node.reads[1:])]
+        if set(found).issuperset(fed_back):
+            return found
+        roots = [*roots, *fed_back]

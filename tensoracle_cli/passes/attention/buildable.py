@@ -1,6 +1,8 @@
-"""The form of the user's own attention layers that TensorRT-RTX can build. No value changes."""
+"""The form of attention layers that TensorRT-RTX can build. No value changes."""
 
-from tensoracle_cli.ir.graph import Graph
+from collections import Counter
+
+from tensoracle_cli.ir.graph import Graph, live_nodes
 from tensoracle_cli.ir.operators import Op
 from tensoracle_cli.ir.rewriter import Rewriter
 from tensoracle_cli.passes.attention.fusion import chained
@@ -9,13 +11,18 @@ from tensoracle_cli.passes.attention.fusion import chained
 def with_buildable_attention(graph: Graph) -> Graph:
     """Each may be taken apart, as there is no fused kernel in fp32.
 
-    The builder crashes where one feeds another through a scale, or where one tensor gives two operands, unless a
-    gather comes after the scale.
+    The builder crashes where one feeds another through a scale, where one tensor gives two operands, and where two
+    take one tensor through a scale, unless a gather comes after the scale.
     """
+    graph = _without_unused_attention(graph)
     rewriter, in_a_chain = Rewriter(graph), chained(graph, [])
-    for node in (node for node in graph.nodes if node.op is Op.ATTENTION):
+    attentions = [node for node in graph.nodes if node.op is Op.ATTENTION]
+    origins = {node: [_before_its_scale(graph, each) for each in node.reads[:3]] for node in attentions}
+    times_scaled = Counter(tensor for found in origins.values() for tensor, is_scaled in found if is_scaled)
+    for node in attentions:
         build, inputs, operands = rewriter.at(node), list(node.inputs), node.reads[:3]
-        crashes = node in in_a_chain or len({_before_its_scale(graph, each) for each in operands}) < len(operands)
+        sources = {tensor for tensor, _ in origins[node]}
+        crashes = node in in_a_chain or len(sources) < len(operands) or any(times_scaled[each] > 1 for each in sources)
         for position, operand in enumerate(operands if crashes else ()):
             *leading, width = build.shape(operand)
             inputs[position] = build.take("apart", operand, range(width), len(leading)) if width > 0 else operand
@@ -24,10 +31,24 @@ def with_buildable_attention(graph: Graph) -> Graph:
     return rewriter.finish()
 
 
-def _before_its_scale(graph: Graph, tensor: int) -> int:
+def _without_unused_attention(graph: Graph) -> Graph:
+    """The builder fails on one of which only the shape is read, so a part of its query stands in for it."""
+    rewriter = Rewriter(graph)
+    used = set(live_nodes([node for node in graph.nodes if node.op is not Op.SHAPE], graph.outputs.values()))
+    for node in (node for node in graph.nodes if node.op is Op.ATTENTION and node not in used):
+        build = rewriter.at(node)
+        *leading, width = build.shape(node.outputs[0])
+        if width > 0:
+            rewriter.substitute(node, build.take("unused", node.reads[0], [0] * width, len(leading)))
+    return rewriter.finish()
+
+
+def _before_its_scale(graph: Graph, tensor: int) -> tuple[int, bool]:
+    """And whether it has one."""
+    is_scaled = False
     while (node := graph.producer.get(tensor)) and node.op in (Op.CAST, Op.ELEMENTWISE, Op.IDENTITY):
         varying = [each for each in node.reads if each not in graph.constants]
         if len(varying) != 1:
             break
-        (tensor,) = varying
-    return tensor
+        (tensor,), is_scaled = varying, is_scaled or node.op is Op.ELEMENTWISE
+    return tensor, is_scaled

@@ -1,0 +1,57 @@
+"""Arrangements of attention that TensorRT-RTX cannot build as they are written, or that a pass must walk with care."""
+
+import pytest
+
+from helpers import inputs, normal, onnx_model, outputs, recipe, relative_l2, spawn
+
+TENSOR = "float[2,4,16,32]"
+LOOP = f"""n = Constant <value = int64 {{3}}> ()  c = Constant <value = bool {{1}}> ()
+a = Loop(n, c, q) <body = b (int64 i, bool go, {TENSOR} x) => (bool on, {TENSOR} z) {{ on = Identity(go) z = Tanh(x) }}>
+"""
+NODES = {
+    "one feeds another": "a = Attention(q, k, v)  y = Attention(a, k, v)",
+    "through a mean": "a = Attention(q, k, v)  m = ReduceMean(a)  b = Add(q, m)  y = Attention(b, k, v)",
+    "a shared key": "a = Attention(q, k, v)  r = Relu(q)  b = Attention(r, k, v)  y = Sub(a, b)",
+    "a query that is another's key": "a = Attention(q, k, v)  b = Attention(k, q, v)  y = Sub(a, b)",
+    "only its shape is read": "a = Attention(q, k, v)  b = Relu(a)  s = Shape(b)  r = Reshape(k, s)  y = Add(r, q)",
+    "after a loop": LOOP + "y = Attention(a, k, v)",
+    "matmuls after a loop": LOOP + "t = Transpose <perm = [0, 1, 3, 2]> (k)  s = MatMul(a, t)  p = Softmax(s)"
+    "  y = MatMul(p, v)",
+}
+SHARED_QUERY = """
+q, k, v = (model.input(name, "float32", (2, 4, 16, 32)) for name in "qkv")
+model.output("y", layers.attention(q, k, v, causal=True) - layers.attention(q, v, k, causal=True))
+"""
+LIMITS = {"fp32": 1e-5, "fp16": 3e-3}
+
+
+@pytest.fixture(params=[*NODES, "a shared query"])
+def source(request):
+    if request.param not in NODES:
+        return recipe(SHARED_QUERY)[0]
+    return onnx_model(f"g ({TENSOR} q, {TENSOR} k, {TENSOR} v) => ({TENSOR} y) {{ {NODES[request.param]} }}")
+
+
+@pytest.fixture
+def data():
+    return inputs(**{name: normal(2, 4, 16, 32, seed=seed) for seed, name in enumerate("qkv")})
+
+
+@pytest.mark.parametrize("precision", LIMITS)
+def test_it_builds(source, precision):
+    assert spawn("build", source, "-p", precision, "--json").json["cache"] == "miss"
+
+
+def test_the_form_that_is_built_has_the_same_values(cli, source, data):
+    """An export at opset 23 has that form too."""
+    cli("export", source, "--opset", "23", "-o", "built.onnx")
+    exact, found = (outputs(cli, each, *data, "--device", "cpu")["y"] for each in (source, "built.onnx"))
+    assert relative_l2(found, exact) < 1e-6
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", LIMITS)
+def test_it_is_right_on_the_gpu(cli, source, data, precision):
+    exact = outputs(cli, source, *data, "--device", "cpu")["y"]
+    found = outputs(cli, source, *data, "-p", precision, "--device", "gpu")["y"]
+    assert relative_l2(found, exact) < LIMITS[precision]
