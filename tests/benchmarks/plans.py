@@ -86,8 +86,14 @@ def judged(folder, source, files, precision, scales):
     return Plan(source, precision, Path(ours("build", *arguments)["plan"]), verdict)
 
 
-def fitted(arguments):
-    found = ours(*arguments)
+def fitted(folder, files):
+    """On more rows than any layer has channels, without which int8 is not smoothed."""
+    (samples := folder / "samples").mkdir()
+    random, inputs = np.random.default_rng(1), np.load(folder / "inputs.npz")
+    for at in range(9):
+        np.savez(samples / f"{at}.npz", **{name: random.permuted(array, axis=-1) for name, array in inputs.items()})
+    fit = ("--method", "fit", "-p", "int8", "-p", "int8row", "-o", folder / "fit.safetensors")
+    found = ours("calibrate", *files, "--samples", samples, *fit)
     smoothed = [fit["exponent"] is not None for layer in found["layers"] for fit in layer["fits"].values()]
     print(f"fitting has smoothed {sum(smoothed)} of {len(smoothed)} layers", flush=True)
     return found
@@ -111,8 +117,7 @@ def prepared(model, folder, pool):
         scales = pool.submit(ours, *calibration) if "int8-fp16" in precisions else None
         jobs += [pool.submit(judged, folder, source, files, precision, scales) for precision in precisions.split()]
         if model == "loud":
-            fit = (*calibration[:-1], folder / "fit.safetensors", "--method", "fit", "-p", "int8", "-p", "int8row")
-            scales = pool.submit(fitted, fit)
+            scales = pool.submit(fitted, folder, files)
             jobs += [pool.submit(judged, folder, FITTED, files, precision, scales) for precision in precisions.split()]
             wait_for(peer)
             break
