@@ -1,22 +1,16 @@
-"""Arrangements of attention that TensorRT-RTX cannot build as they are written, or that a pass must walk with care."""
+"""Arrangements of attention that TensorRT-RTX cannot build as they are written."""
 
 import pytest
 
 from helpers import inputs, normal, onnx_model, outputs, recipe, relative_l2, spawn
 
 TENSOR = "float[2,4,16,32]"
-LOOP = f"""n = Constant <value = int64 {{3}}> ()  c = Constant <value = bool {{1}}> ()
-a = Loop(n, c, q) <body = b (int64 i, bool go, {TENSOR} x) => (bool on, {TENSOR} z) {{ on = Identity(go) z = Tanh(x) }}>
-"""
 NODES = {
     "one feeds another": "a = Attention(q, k, v)  y = Attention(a, k, v)",
     "through a mean": "a = Attention(q, k, v)  m = ReduceMean(a)  b = Add(q, m)  y = Attention(b, k, v)",
     "a shared key": "a = Attention(q, k, v)  r = Relu(q)  b = Attention(r, k, v)  y = Sub(a, b)",
     "a query that is another's key": "a = Attention(q, k, v)  b = Attention(k, q, v)  y = Sub(a, b)",
     "only its shape is read": "a = Attention(q, k, v)  b = Relu(a)  s = Shape(b)  r = Reshape(k, s)  y = Add(r, q)",
-    "after a loop": LOOP + "y = Attention(a, k, v)",
-    "matmuls after a loop": LOOP + "t = Transpose <perm = [0, 1, 3, 2]> (k)  s = MatMul(a, t)  p = Softmax(s)"
-    "  y = MatMul(p, v)",
 }
 SHARED_QUERY = """
 q, k, v = (model.input(name, "float32", (2, 4, 16, 32)) for name in "qkv")

@@ -1,5 +1,6 @@
 """Asking TensorRT for a plan."""
 
+import re
 import signal
 import threading
 from collections.abc import Iterator, Mapping, Sequence
@@ -51,6 +52,16 @@ def require_int8_convolutions(names: Sequence[str], target: Target) -> None:
             f"{target.library} cannot build an int8 convolution ({listing(names, 3)})",
             hint="Use TensorRT-RTX 1.7 or the [tensorrt] extra, or leave the convolutions wide with --keep. "
             "--device cpu still predicts the error.",
+        )
+
+
+def require_whole_jumps(plan: memoryview) -> None:
+    """TensorRT-RTX can lose the step that a loop or conditional goes on to. Its plans list their steps as text."""
+    targets = {label for found in re.findall(rb" target=\{((?:bb\d+ )+)\}", plan) for label in found.split()}
+    if targets - set(re.findall(rb" label (bb\d+):", plan)):
+        raise BuildError(
+            "TensorRT built a plan that would never end, as it jumps to a step that it does not have",
+            hint="An attention layer after a loop or conditional causes this. Write it as matmuls and a softmax.",
         )
 
 

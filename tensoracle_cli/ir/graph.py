@@ -137,6 +137,10 @@ class Graph:
                     inside[node], changed = found, True
         return inside
 
+    @cached_property
+    def has_control_flow(self) -> bool:
+        return any(node.scope is not None for node in self.nodes)
+
     @property
     def io(self) -> EngineIO:
         inputs, outputs = (

@@ -7,7 +7,13 @@ from tensoracle_cli import activity
 from tensoracle_cli.cache import digest
 from tensoracle_cli.cache.manifest import Json, Manifest
 from tensoracle_cli.declaration import ValueRange
-from tensoracle_cli.engine.building import BuilderOptions, build_plan, require_buildable, way_round_a_crash
+from tensoracle_cli.engine.building import (
+    BuilderOptions,
+    build_plan,
+    require_buildable,
+    require_whole_jumps,
+    way_round_a_crash,
+)
 from tensoracle_cli.events import Listener
 from tensoracle_cli.model import room
 from tensoracle_cli.model.plan_requests import PlanRequest, changed_underway
@@ -72,6 +78,8 @@ class Blueprint:
             made, sms = variant.definition.network_for(graph), self.record["outcome"]["target"]["sms"]
             with made.network.reservations.filled(made.graph):
                 plan = build_plan(made.network, self._options, request.target, sms, listener)
+        if graph.has_control_flow:
+            require_whole_jumps(plan)
         return self.manifest_of(plan, self.record["outcome"]["target"]), plan
 
     def manifest_of(self, plan: bytes | memoryview, target: Json) -> Manifest:

@@ -62,6 +62,7 @@ _CONSTRUCTORS: dict[Op, tuple[str, Callable[[_Call], Sequence[Any]]]] = {
     ),
     Op.EINSUM: ("add_einsum", lambda c: (c.x, c.attrs["equation"])),
     Op.ELEMENTWISE: ("add_elementwise", lambda c: (*c.x, c.mode("ElementWiseOperation", "op"))),
+    Op.FILL: ("add_fill", lambda c: ((1,), c.mode("FillOperation", "operation"), trt_dtype(c.dtype))),
     Op.GATHER: ("add_gather_v2", lambda c: (*c.x, c.mode("GatherMode", "mode"))),
     Op.IDENTITY: ("add_identity", lambda c: c.x),
     Op.MATRIX_MULTIPLY: (

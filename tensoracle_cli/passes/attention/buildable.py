@@ -6,15 +6,17 @@ from tensoracle_cli.ir.graph import Graph, live_nodes
 from tensoracle_cli.ir.operators import Op
 from tensoracle_cli.ir.rewriter import Rewriter
 from tensoracle_cli.passes.attention.fusion import chained
+from tensoracle_cli.passes.attention.products import with_attention_as_products
 
 
 def with_buildable_attention(graph: Graph) -> Graph:
     """Each may be taken apart, as there is no fused kernel in fp32.
 
     The builder crashes where one feeds another through a scale, where one tensor gives two operands, and where two
-    take one tensor through a scale, unless a gather comes after the scale.
+    take one tensor through a scale, unless a gather comes after the scale. It fails on one inside a loop or
+    conditional, and with one after either it gives a plan that never ends.
     """
-    graph = _without_unused_attention(graph)
+    graph = _without_unused_attention(with_attention_as_products(graph) if graph.has_control_flow else graph)
     rewriter, in_a_chain = Rewriter(graph), chained(graph, [])
     attentions = [node for node in graph.nodes if node.op is Op.ATTENTION]
     origins = {node: [_before_its_scale(graph, each) for each in node.reads[:3]] for node in attentions}

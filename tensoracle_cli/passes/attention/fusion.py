@@ -29,7 +29,7 @@ def fuse_attention(graph: Graph, wanted: Wanted) -> Graph:
         operands = operands_of(graph, found)
         if not operands or not SMALLEST_NORMAL[floats.dtype] <= operands.scale <= LARGEST[floats.dtype]:
             continue
-        build, may_be_layer = rewriter.at(found.last), found.last not in in_a_chain
+        build, may_be_layer = rewriter.at(found.last), found.last not in in_a_chain and not graph.has_control_flow
         is_grouped = may_be_layer and _is_grouped(graph, found, operands)
         shape = graph.tensors[found.first.outputs[0]].shape
         key = (found.chosen, *found.added, found.guarded, shape, floats, may_be_layer, is_grouped)

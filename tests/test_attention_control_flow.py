@@ -1,0 +1,90 @@
+"""TensorRT-RTX fails to build an attention layer inside a loop or conditional, and one after either never ends."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from helpers import inputs, normal, onnx_model, outputs, recipe, relative_l2, spawn
+
+TENSOR = "float[2,4,16,32]"
+LOOP = f"""n = Constant <value = int64 {{3}}> ()  c = Constant <value = bool {{1}}> ()
+a = Loop(n, c, q) <body = b (int64 i, bool go, {TENSOR} x) => (bool on, {TENSOR} z) {{ on = Identity(go)  z = BODY }}>
+"""
+IF = f"""m = ReduceMax <keepdims = 0> (q)  zero = Constant <value = float {{0}}> ()  c = Greater(m, zero)
+a = If(c) <then_branch = t () => ({TENSOR} z) {{ z = BODY }}, else_branch = e () => ({TENSOR} r) {{ r = Relu(q) }}>
+"""
+NODES = {
+    "after a loop": LOOP.replace("BODY", "Tanh(x)") + "y = Attention(a, k, v)",
+    "inside a loop": LOOP.replace("BODY", "Attention <is_causal = 1> (x, k, v)") + "y = Neg(a)",
+    "after a conditional": IF.replace("BODY", "Tanh(q)") + "y = Attention <is_causal = 1> (a, k, v)",
+    "inside a conditional": IF.replace("BODY", "Attention(q, k, v)") + "y = Neg(a)",
+}
+AFTER_A_LOOP = """
+q = model.input("q", "float32", (2, 4, {queries}, 32))
+k, v = (model.input(name, "float32", (2, {groups}, 16, 32)) for name in "kv")
+loop = network.add_loop()
+loop.add_trip_limit(model.constant(np.int32(40)).raw, trt.TripLimit.COUNT)  # A short one is unrolled.
+state = loop.add_recurrence(q.raw)
+state.set_input(1, network.add_activation(state.get_output(0), trt.ActivationType.TANH).get_output(0))
+a = layers.Tensor(model, loop.add_loop_output(state.get_output(0), trt.LoopOutput.LAST_VALUE).get_output(0))
+"""
+LAYER = """
+layer = network.add_attention_v2(a.raw, k.raw, v.raw, trt.AttentionNormalizationOp.SOFTMAX, trt.CausalMaskKind.{})
+{}
+model.output("y", layers.Tensor(model, layer.get_output(0)))
+"""
+MASK = "layer.mask = model.constant((np.arange(256).reshape(1, 1, 16, 16) % 3).astype({})).raw"
+RECIPES = {
+    "our own causal": (16, 4, 'model.output("y", layers.attention(a, k, v, causal=True))'),
+    "our own grouped": (16, 2, 'model.output("y", layers.attention(a, k, v))'),
+    "grouped, over a past": (5, 2, LAYER.format("LOWER_RIGHT", "")),
+    "dynamic, with one key": (-1, 1, LAYER.format("UPPER_LEFT", "")),
+    "a mask that chooses": (16, 4, LAYER.format("NONE", MASK.format("bool"))),
+    "a mask that is added": (16, 2, LAYER.format("NONE", MASK.format("np.float32"))),
+}
+LIMITS = {"fp32": 1e-5, "fp16": 5e-3}
+
+
+@pytest.fixture(params=[*NODES, *RECIPES])
+def case(request):
+    """The model with its shapes, and its data."""
+    queries, groups, rest = RECIPES.get(request.param, (16, 4, None))
+    keys = {name: normal(2, groups, 16, 32, seed=seed) for seed, name in enumerate("kv", 1)}
+    data = inputs(q=normal(2, 4, 9 if queries < 0 else queries, 32), **keys)
+    if rest is None:
+        header = f"g ({TENSOR} q, {TENSOR} k, {TENSOR} v) => ({TENSOR} y)"
+        return (onnx_model(f"{header} {{ {NODES[request.param]} }}"),), data
+    source = recipe(AFTER_A_LOOP.format(queries=queries, groups=groups) + rest)
+    return (*source, *["--shape", "q=2x4x1x32:2x4x8x32:2x4x16x32"] * (queries < 0)), data
+
+
+@pytest.mark.parametrize("precision", LIMITS)
+def test_it_builds(case, precision):
+    """The plan lists its jumps, so it would have been refused if one led nowhere."""
+    plan = spawn("build", *case[0], "-p", precision, "--json").json["plan"]
+    assert b" target={bb" in Path(plan).read_bytes()
+
+
+def test_the_form_that_is_built_has_the_same_values(cli, case):
+    """An export at opset 23 has that form too."""
+    source, data = case
+    cli("export", *source, "--opset", "23", "-o", "built.onnx")
+    exact, found = (outputs(cli, each, *data, "--device", "cpu")["y"] for each in (source[0], "built.onnx"))
+    assert relative_l2(found, exact) < 1e-6
+
+
+def test_a_plan_that_would_never_end_is_refused(cli):
+    lengths = "layer.key_value_lengths = model.constant(np.int32([16, 9])).raw"
+    source = recipe(AFTER_A_LOOP.format(queries=16, groups=4) + LAYER.format("NONE", lengths))
+    assert "would never end" in spawn("build", *source, "-p", "fp16", code=4).err
+    assert not cli("cache", "ls", "--json").json["entries"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", LIMITS)
+def test_it_is_right_on_the_gpu(cli, case, precision):
+    source, data = case
+    exact = outputs(cli, *source, *data, "--device", "cpu")["y"]
+    spawn("run", *source, *data, "-p", precision, "--device", "gpu", "-o", "found.npy", timeout=60)
+    assert relative_l2(np.load("found.npy"), exact) < LIMITS[precision]
