@@ -60,9 +60,9 @@ def case(request):
 
 
 @pytest.mark.parametrize("precision", LIMITS)
-def test_it_builds(case, precision):
+def test_it_builds(cli, case, precision):
     """The plan lists its jumps, so it would have been refused if one led nowhere."""
-    plan = spawn("build", *case[0], "-p", precision, "--json").json["plan"]
+    plan = cli("build", *case[0], "-p", precision, "--json").json["plan"]
     assert b" target={bb" in Path(plan).read_bytes()
 
 
@@ -77,7 +77,7 @@ def test_the_form_that_is_built_has_the_same_values(cli, case):
 def test_a_plan_that_would_never_end_is_refused(cli):
     lengths = "layer.key_value_lengths = model.constant(np.int32([16, 9])).raw"
     source = recipe(AFTER_A_LOOP.format(queries=16, groups=4) + LAYER.format("NONE", lengths))
-    assert "would never end" in spawn("build", *source, "-p", "fp16", code=4).err
+    assert "would never end" in cli("build", *source, "-p", "fp16", code=4).err
     assert not cli("cache", "ls", "--json").json["entries"]
 
 
