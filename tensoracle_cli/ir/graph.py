@@ -49,6 +49,16 @@ class Node:
         return functions.__members__.get(self.attrs[attribute], self.op)
 
     @property
+    def is_plain_attention(self) -> bool:
+        """Softmax attention over padded tensors, with no lengths and no scale of its own."""
+        return (
+            self.op is Op.ATTENTION
+            and all(each is None for each in self.inputs[4:])
+            and self.attrs["norm_op"] == "SOFTMAX"
+            and self.attrs["query_form"] == self.attrs["key_value_form"] == "PADDED_BHND"
+        )
+
+    @property
     def layer_type(self) -> str:
         return self.attrs["layer_type"] if self.op is Op.OPAQUE else self.op.name
 

@@ -17,7 +17,7 @@ Compute = Callable[[Graph, Sequence[int], Values], list[Array]]
 
 
 def structured(graph: Graph) -> Graph:
-    if all(node.scope is None for node in graph.nodes):
+    if not graph.has_control_flow:
         return graph
     return replace(graph, nodes=live_nodes(_level(graph, graph.nodes, frozenset()), graph.outputs.values()))
 

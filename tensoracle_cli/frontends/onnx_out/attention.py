@@ -8,12 +8,9 @@ from onnx_ir import Value
 from tensoracle_cli.frontends.onnx_out.scope import Scope
 
 
-def attention(
-    s: Scope, query: int, key: int, value: int, mask: int | None, *further: int | None, **attrs: Any
-) -> Value:
+def attention(s: Scope, query: int, key: int, value: int, mask: int | None, *_: int | None, **attrs: Any) -> Value:
     """As matmuls, which any TensorRT parses. From opset 23 it is one node, where the parser's layer has a kernel."""
-    forms = attrs["query_form"], attrs["key_value_form"]
-    if any(each is not None for each in further) or attrs["norm_op"] != "SOFTMAX" or set(forms) != {"PADDED_BHND"}:
+    if not s.layer.is_plain_attention:
         raise s.refusal(
             "only softmax attention over padded tensors is written, with no lengths and no scale of its own"
         )

@@ -13,18 +13,9 @@ def with_attention_as_products(graph: Graph) -> Graph:
     """Those with lengths, a scale of their own or dynamic heads stay as they are."""
     rewriter = Rewriter(graph)
     for node in graph.nodes:
-        if node.op is Op.ATTENTION and _is_plain(graph, node):
+        if node.is_plain_attention and all(graph.tensors[each].shape[1] > 0 for each in node.reads[:3]):
             rewriter.substitute(node, _products(rewriter.at(node), node))
     return rewriter.finish()
-
-
-def _is_plain(graph: Graph, node: Node) -> bool:
-    return (
-        all(each is None for each in node.inputs[4:])
-        and node.attrs["norm_op"] == "SOFTMAX"
-        and node.attrs["query_form"] == node.attrs["key_value_form"] == "PADDED_BHND"
-        and all(graph.tensors[each].shape[1] > 0 for each in node.reads[:3])
-    )
 
 
 def _products(build: Builder, node: Node) -> int:
