@@ -11,8 +11,6 @@ import tempfile
 import time
 from pathlib import Path
 
-import numpy as np
-
 import torch_models
 from timing import OURS, ROOT
 
@@ -29,11 +27,9 @@ def error_in(row):
 
 
 def main(model, options, folder):
-    subject, (recipe, limit), random = torch_models.made(model), MODELS[model], np.random.default_rng(1)
+    subject, (recipe, limit) = torch_models.made(model), MODELS[model]
     torch_models.save_checkpoint(subject, folder)
-    (samples := folder / "samples").mkdir()
-    for at in range(2):
-        np.savez(samples / f"{at}.npz", **{k: random.permuted(v, axis=-1) for k, v in subject.inputs.items()})
+    torch_models.save_samples(subject, samples := folder / "samples", 2)
     files, start = [ROOT / "recipes" / f"{recipe}.py", folder / "model.safetensors"], time.monotonic()
     given = ["--max-rel-l2", limit, "--device", "gpu"]
     found = ours("optimize", *files, "--samples", samples, *given, "-o", folder / "best", *options)

@@ -60,6 +60,8 @@ def be_the_peer(model, folder):
 
     subject = torch_models.made(model)
     torch_models.save_checkpoint(subject, folder)
+    if model == "loud":  # More rows than any layer has channels, without which int8 is not smoothed.
+        torch_models.save_samples(subject, folder / "samples", 9)
     print("\nready", flush=True)
     torch_models.export(subject, folder / "model.onnx")
     print("\nready", flush=True)
@@ -87,13 +89,8 @@ def judged(folder, source, files, precision, scales):
 
 
 def fitted(folder, files):
-    """On more rows than any layer has channels, without which int8 is not smoothed."""
-    (samples := folder / "samples").mkdir()
-    random, inputs = np.random.default_rng(1), np.load(folder / "inputs.npz")
-    for at in range(9):
-        np.savez(samples / f"{at}.npz", **{name: random.permuted(array, axis=-1) for name, array in inputs.items()})
     fit = ("--method", "fit", "-p", "int8", "-p", "int8row", "-o", folder / "fit.safetensors")
-    found = ours("calibrate", *files, "--samples", samples, *fit)
+    found = ours("calibrate", *files, "--samples", folder / "samples", *fit)
     smoothed = [fit["exponent"] is not None for layer in found["layers"] for fit in layer["fits"].values()]
     print(f"fitting has smoothed {sum(smoothed)} of {len(smoothed)} layers", flush=True)
     return found

@@ -103,6 +103,14 @@ def save_checkpoint(subject, folder: Path):
     np.savez(folder / "inputs.npz", **subject.inputs)
 
 
+def save_samples(subject, folder: Path, count):
+    """The inputs, each shuffled along its last axis."""
+    folder.mkdir()
+    random = np.random.default_rng(1)
+    for at in range(count):
+        np.savez(folder / f"{at}.npz", **{k: random.permuted(v, axis=-1) for k, v in subject.inputs.items()})
+
+
 def export(subject, path: Path):
     given = tuple(map(torch.from_numpy, subject.inputs.values()))
     with torch.no_grad():
