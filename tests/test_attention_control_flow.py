@@ -16,6 +16,8 @@ a = If(c) <then_branch = t () => ({TENSOR} z) {{ z = BODY }}, else_branch = e ()
 """
 NODES = {
     "after a loop": LOOP.replace("BODY", "Tanh(x)") + "y = Attention(a, k, v)",
+    "matmuls after a loop": LOOP.replace("BODY", "Tanh(x)")
+    + "t = Transpose <perm = [0, 1, 3, 2]> (k)  s = MatMul(a, t)  p = Softmax(s)  y = MatMul(p, v)",
     "inside a loop": LOOP.replace("BODY", "Attention <is_causal = 1> (x, k, v)") + "y = Neg(a)",
     "after a conditional": IF.replace("BODY", "Tanh(q)") + "y = Attention <is_causal = 1> (a, k, v)",
     "inside a conditional": IF.replace("BODY", "Attention(q, k, v)") + "y = Neg(a)",
@@ -43,7 +45,7 @@ RECIPES = {
     "a mask that chooses": (16, 4, LAYER.format("NONE", MASK.format("bool"))),
     "a mask that is added": (16, 2, LAYER.format("NONE", MASK.format("np.float32"))),
 }
-LIMITS = {"fp32": 1e-5, "fp16": 5e-3}
+LIMITS = {"fp32": 1e-5, "fp16": 3e-3}
 
 
 @pytest.fixture(params=[*NODES, *RECIPES])
