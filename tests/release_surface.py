@@ -1,6 +1,8 @@
 """What a program can see of tensoracle, as data. Run as a script, it records that for a release:
 
-python tests/release_surface.py FOLDER
+python tests/release_surface.py tests/data/RELEASE
+
+With `gpu` after the folder it records the commands that need a GPU.
 """
 
 import contextlib
@@ -9,6 +11,7 @@ import inspect
 import io
 import json
 import os
+import re
 import shutil
 import sys
 import tempfile
@@ -22,12 +25,21 @@ import tensoracle_cli
 from tensoracle_cli.cli.main import execute, make_app
 
 EXAMPLES = ("linear", "bert", "resnet", "llama")
-PRECISIONS = ("fp32", "fp16", "bf16", "int8", "fp8", "int4", "lut1", "lut2", "lut3", "lut4")
+FIRST, SECOND = "release-0.1", "release-d2e56e8"
+PRECISIONS = {
+    FIRST: ("fp32", "fp16", "bf16", "int8", "fp8", "int4", "lut1", "lut2", "lut3", "lut4"),
+    SECOND: (
+        *("fp32", "fp16", "bf16", "int8-fp16", "fp8-bf16", "int8row", "int8row-fp16", "fp8row-fp16", "int4-fp16"),
+        *("nvfp4-fp16", "mxfp8"),
+    ),
+}
 MODEL = "recipe.py weights.safetensors"
 DATA = f"{MODEL} --input inputs.npz"
 
-# In order, in one folder that starts empty.
-SCRIPT = f"""
+SAMPLES = f"{MODEL} --samples samples"
+
+# Each script runs in order, in one folder that starts with nothing but `samples`.
+FIRST_SCRIPT = f"""
     example bert .
     inspect
     inspect weights.safetensors
@@ -66,11 +78,58 @@ SCRIPT = f"""
     cache dir
     cache prune --all --dry-run
 """
+SECOND_SCRIPT = f"""{FIRST_SCRIPT.rstrip()}
+    calibrate {SAMPLES} --method fit -p int8row --mask attention_mask -o fit.safetensors
+    calibrate {SAMPLES} --method fit -p lut2 -o fit.safetensors
+    export {MODEL} fit.safetensors -p int8row-fp16 -o narrow.onnx
+    export {MODEL} --opset 17 -o model.onnx
+    export {MODEL} -p int4-fp16 --opset 13 -o model.onnx
+    export {MODEL} -o model.plan
+    inspect model.onnx -p fp16
+    check narrow.onnx --samples samples --max-rel-l2 0.1
+    check model.onnx --input inputs.npz -p fp16 --reference onnxruntime --max-rel-l2 0.01
+    run {SAMPLES} -o exact
+    run {SAMPLES} -p fp16 --accumulate fp16 -o narrow
+    compare narrow exact --min-row-cosine 0.99 --max-kl 0.01 --per-sample --mask attention_mask=samples
+    compare narrow exact --max-kl 1e-12
+    compare narrow exact --mask samples
+    check {SAMPLES} -p int8row-fp16 --min-top1 0.5 --mask attention_mask --allow-inf --allow-empty
+    check {SAMPLES} -p int4-fp16 --min-row-cosine 0.9999 --per-sample
+    check {SAMPLES} -p fp16 --reference exact --atol 0.1
+    check {SAMPLES} -p bf16 --json > baseline.json
+    check {SAMPLES} -p bf16 --baseline baseline.json --max-regression 0.2
+    check {SAMPLES} -p bf16 --keep *dense=int4 --baseline baseline.json
+    check {SAMPLES} -p fp16 --baseline baseline.json
+    check {DATA} -p bf16 --baseline baseline.json
+    explain {SAMPLES} -p int8row-fp16 --trials 4
+    tune {SAMPLES} -p int4-fp16 --max-rel-l2 0.1 --trials 6 --time-limit 10m -o policy.toml
+    optimize {SAMPLES} -p int8row-fp16 --min-row-cosine 0.99 --mask attention_mask -o best
+    optimize {SAMPLES} --atol 1 --time-limit 0s -o first
+    optimize {SAMPLES} -o none
+    inspect best/model.plan
+    run best/model.plan --input inputs.npz -o best.npz
+    cache ls --remote
+"""
+SCRIPTS = {FIRST: FIRST_SCRIPT, SECOND: SECOND_SCRIPT}
+GPU_SCRIPT = f"""
+    example bert .
+    inspect
+    run {DATA} -p fp16 --device gpu -o outputs.npz
+    check {SAMPLES} -p fp16 --max-rel-l2 0.01 --device gpu
+    check {SAMPLES} -p fp16 --max-rel-l2 1e-9 --device gpu
+    bench {DATA} -p fp16 --iterations 5 --layers --json > bench.json
+    bench {DATA} -p fp16 --iterations 5 --baseline bench.json --max-regression 100
+    optimize {SAMPLES} -p fp16 --max-rel-l2 0.01 --device gpu -o best
+    run best/model.plan --input inputs.npz -o outputs.npz
+"""
 
 
 def run(line):
+    command, _, file = line.partition(" --json > ")
     with contextlib.redirect_stdout(io.StringIO()) as out:
-        code = execute([*line.split(), "--json"])
+        code = execute([*command.split(), "--json"])
+    if file:
+        Path(file).write_text(out.getvalue())
     return code, json.loads(out.getvalue())
 
 
@@ -82,13 +141,24 @@ def key_paths(value, path=""):
     return {path}
 
 
-def commands():
+def write_samples():
+    """Padded batches for the BERT example."""
+    Path("samples").mkdir()
+    random = np.random.default_rng(0)
+    for index in range(4):
+        mask = np.arange(10 + index) < np.array([[10 + index], [7], [4]])
+        ids = random.integers(1, 100, mask.shape) * mask
+        np.savez(f"samples/{index}.npz", input_ids=ids, attention_mask=mask.astype(np.int64))
+
+
+def commands(script):
     """Each line's exit code and JSON keys."""
+    write_samples()
     found = {}
-    for line in map(str.strip, SCRIPT.strip().split("\n")):
+    for line in map(str.strip, script.strip().split("\n")):
         code, value = run(line)
-        # Which limits were missed decides the keys of would_pass.
-        keys = sorted(path for path in key_paths(value) if path and "/would_pass/" not in path)
+        # Which limits were missed decides the keys of would_pass, and a search those of kept.
+        keys = sorted(path for path in key_paths(value) if path and not re.search("/(would_pass|kept)/", path))
         found[line] = {"code": code, "keys": " ".join(keys)}
     return found
 
@@ -156,28 +226,46 @@ def outputs(example, precision, scales):
         return {name: array for name, array in archive.items() if name != "last_hidden_state"}
 
 
-def precisions_of(example):
-    return PRECISIONS[:5] if example == "linear" else PRECISIONS
+def precisions_of(example, release):
+    """The linear example places its own types."""
+    return PRECISIONS[FIRST][:5] if example == "linear" else PRECISIONS[release]
+
+
+@contextlib.contextmanager
+def in_an_empty_folder():
+    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
+        os.environ["TENSORACLE_CACHE_DIR"] = f"{scratch}/cache"
+        yield
+
+
+def write_json(path, entries):
+    lines = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in entries.items())
+    path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
 def record(folder):
     arrays = {}
-    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
-        os.environ["TENSORACLE_CACHE_DIR"] = f"{scratch}/cache"
-        surface = {"flags": flags(), "names": names(), "commands": commands()}
+    with in_an_empty_folder():
+        write_json(folder / "flags.json", flags())
+        write_json(folder / "names.json", names())
+        write_json(folder / "commands.json", commands(SCRIPTS[folder.name]))
         for example in EXAMPLES:
             run(f"example {example} . --force")
             if example != "linear":
-                run(f"calibrate {DATA} -o scales.safetensors")
+                run(f"calibrate {DATA} -p int8 -p fp8 -p nvfp4 -o scales.safetensors")
                 shutil.copy("scales.safetensors", folder / f"{example}-scales.safetensors")
-            for precision in precisions_of(example):
+            for precision in precisions_of(example, folder.name):
                 found = outputs(example, precision, "scales.safetensors")
                 arrays |= {f"{example}/{precision}/{name}": array for name, array in found.items()}
     np.savez_compressed(folder / "outputs.npz", **arrays)
-    for part, entries in surface.items():
-        lines = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in entries.items())
-        (folder / f"{part}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
+def record_on_a_gpu(folder):
+    with in_an_empty_folder():
+        write_json(folder / "gpu-commands.json", commands(GPU_SCRIPT))
+        shutil.copy("bench.json", folder)
 
 
 if __name__ == "__main__":
-    record(Path(sys.argv[1]).absolute())
+    recorder = record_on_a_gpu if sys.argv[2:] == ["gpu"] else record
+    recorder(Path(sys.argv[1]).absolute())

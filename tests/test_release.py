@@ -1,4 +1,4 @@
-"""A program written against release 0.1 keeps working. Later releases may add to what is pinned here."""
+"""A program written against any release keeps working. Later releases may add to what is pinned here."""
 
 import json
 import os
@@ -10,17 +10,19 @@ import pytest
 
 import release_surface
 from helpers import DATA, python, relative_l2
+from release_surface import FIRST, SECOND
 
-RELEASE = DATA / "release-0.1"
-
-
-def released(part):
-    return json.loads((RELEASE / f"{part}.json").read_text())
+each_release = pytest.mark.parametrize("release", [FIRST, SECOND])
 
 
-def test_every_flag_is_still_taken():
+def released(release, part):
+    return json.loads((DATA / release / f"{part}.json").read_text())
+
+
+@each_release
+def test_every_flag_is_still_taken(release):
     now = release_surface.flags()
-    for name, then in released("flags").items():
+    for name, then in released(release, "flags").items():
         flag = now[name]
         assert flag["is_flag"] == then["is_flag"], name
         assert flag["required"] <= then["required"] and flag["repeatable"] >= then["repeatable"], name
@@ -29,18 +31,29 @@ def test_every_flag_is_still_taken():
         assert flag["default"] == then["default"] or (then["default"], flag["default"]) == ("fp32", None), name
 
 
-def test_every_public_name_still_takes_its_arguments():
+@each_release
+def test_every_public_name_still_takes_its_arguments(release):
     now = release_surface.names()
-    for name, then in released("names").items():
+    for name, then in released(release, "names").items():
         assert now[name][: len(then)] == then, name
         assert all(default is not None for _, _, default in now[name][len(then) :]), name
 
 
-def test_every_command_keeps_its_exit_code_and_its_json_keys():
-    now = release_surface.commands()
-    for line, then in released("commands").items():
+def require_same_commands(now, pinned):
+    for line, then in pinned.items():
         assert now[line]["code"] == then["code"], line
         assert not set(then["keys"].split()) - set(now[line]["keys"].split()), line
+
+
+def test_every_command_keeps_its_exit_code_and_its_json_keys():
+    now = release_surface.commands(release_surface.SECOND_SCRIPT)  # It starts with the first release's script.
+    for release in (FIRST, SECOND):
+        require_same_commands(now, released(release, "commands"))
+
+
+@pytest.mark.gpu
+def test_every_command_on_a_gpu_keeps_its_exit_code_and_its_json_keys():
+    require_same_commands(release_surface.commands(release_surface.GPU_SCRIPT), released(SECOND, "gpu-commands"))
 
 
 def test_check_takes_the_same_rows_by_default(cli):
@@ -49,27 +62,28 @@ def test_check_takes_the_same_rows_by_default(cli):
     assert list(rows) == ["fp32", "fp16", "bf16", "int8", "fp8", "int4"]
 
 
+@each_release
 @pytest.mark.parametrize("example", release_surface.EXAMPLES)
-def test_the_oracle_gives_the_released_outputs_from_the_released_scales(cli, example):
+def test_the_oracle_gives_the_released_outputs_from_the_released_scales(cli, example, release):
     cli("example", example, ".")
     if example != "linear":
-        shutil.copy(RELEASE / f"{example}-scales.safetensors", "scales.safetensors")
-    pinned = np.load(RELEASE / "outputs.npz")
+        shutil.copy(DATA / release / f"{example}-scales.safetensors", "scales.safetensors")
+    pinned = np.load(DATA / release / "outputs.npz")
     # The BLAS kernels that they were recorded with. Others sum in another order, and a flipped int8 code spreads.
     said = python(
         f"""
         import sys, numpy, release_surface
         sys.stderr = sys.stdout
-        for precision in release_surface.precisions_of({example!r}):
+        for precision in release_surface.precisions_of({example!r}, {release!r}):
             numpy.savez(precision, **release_surface.outputs({example!r}, precision, "scales.safetensors"))
         """,
         env={"OPENBLAS_CORETYPE": "Haswell", "PYTHONPATH": os.pathsep.join([str(DATA.parent), *sys.path])},
     )
-    for precision in release_surface.precisions_of(example):
+    for precision in release_surface.precisions_of(example, release):
         for name, found in np.load(f"{precision}.npz").items():
             then, exact = (pinned[f"{example}/{each}/{name}"] for each in (precision, "fp32"))
             own_error = relative_l2(then, exact)
-            if precision in ("fp16", "bf16") and example != "linear":
+            if release == FIRST and precision in ("fp16", "bf16") and example != "linear":
                 # The passes may round these in other places. So few values err by a quarter more or less by chance:
                 # test_models.py holds the real models more tightly.
                 assert 0.5 * own_error < relative_l2(found, exact) < 1.25 * own_error, precision

@@ -1,7 +1,10 @@
 """What users have stored must open in every later release."""
 
+import json
 import platform
+import shlex
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -58,3 +61,20 @@ def test_a_scales_file_of_format_2_gives_the_outputs_that_it_gave(cli, format):
     arguments = ("recipe.py", "weights.safetensors", "fit.safetensors", "-p", format, "--input", "x.npy")
     assert not cli("run", *arguments, "-o", "y.npy", "--device", "cpu").err.count("made for")
     np.testing.assert_allclose(np.load("y.npy"), np.load("expected.npz")[format], rtol=1e-4, atol=1e-4)
+
+
+def test_a_folder_from_optimize_opens_and_its_gate_passes(cli):
+    shutil.copytree(DATA / "optimize-1", ".", dirs_exist_ok=True)
+    result = json.loads(Path("result.json").read_text())
+    chosen = result["chosen"]
+    plan = cli("inspect", "best/model.plan", "--json").json
+    assert (plan["key"], plan["precision"]) == (chosen["key"], "int8row-fp16")
+    gate = cli(*shlex.split(result["gate"])[1:], "--json")
+    row = gate.json["precisions"]["int8row-fp16"]
+    assert (row["status"], row["quantized_share"], row["notes"], gate.err) == ("passed", 0.75, [], "")
+    assert row["predicted"]["y"]["limits"] == chosen["predicted"]["y"]["limits"]
+    held_out = ("--input", "samples/2.npz", "--json")
+    for source in (("recipe.py", "weights.safetensors", *chosen["arguments"]), ("best/model.onnx",)):
+        (row,) = cli("check", *source, *held_out).json["precisions"].values()
+        expected = chosen["predicted"]["y"]["relative_l2_error"]
+        assert row["predicted"]["y"]["relative_l2_error"] == pytest.approx(expected, rel=0.5)
