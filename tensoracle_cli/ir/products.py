@@ -47,7 +47,7 @@ class Product:
     @cached_property
     def _terms(self) -> tuple[str, str, str]:
         """A letter for each axis of the activation, of the weights and of the result."""
-        operands, result = _equation(self.graph, self.node)
+        operands, result = as_einsum(self.graph, self.node)
         return operands[self.data_position], operands[1 - self.data_position], result
 
     @property
@@ -106,7 +106,7 @@ class Product:
         )
 
 
-def _equation(graph: Graph, node: Node) -> tuple[list[str], str]:
+def as_einsum(graph: Graph, node: Node) -> tuple[list[str], str]:
     """The layer as an Einsum with an explicit result and no ellipsis. Capitals, which TensorRT refuses, fill one."""
     if node.op is Op.EINSUM:
         given, arrow, result = node.attrs["equation"].replace(" ", "").partition("->")
