@@ -1,4 +1,4 @@
-"""A BERT encoder, from a Hugging Face checkpoint as it is downloaded. A task's head is left out.
+"""A BERT encoder, from a Hugging Face checkpoint as it is downloaded. A task's head is left out, with a warning.
 
 input_ids, attention_mask (batch, length) -> last_hidden_state, and embedding: its masked mean at unit length.
 `--set token_types=true` adds the input token_type_ids. Without it every token has type 0.
@@ -34,6 +34,9 @@ def graph(path: Path, token_types: bool = False) -> Callable[[Any], None]:
     width = config["hidden_size"] // heads
     norm = partial(layers.layer_norm, eps=config.get("layer_norm_eps", 1e-12))
     activation = ACTIVATIONS[config["hidden_act"]]
+
+    for name in ("weight", "bias"):
+        weights.get(f"{root}pooler.dense.{name}")  # Only a head uses the pooler. Reading it says that it is known.
 
     names = ["input_ids", "attention_mask", *["token_type_ids"] * token_types]
     longest = config["max_position_embeddings"]
@@ -85,6 +88,7 @@ def read_config(path: Path) -> dict[str, Any]:
         "model_type": ["bert"],
         "position_embedding_type": ["absolute"],
         "is_decoder": [False],
+        "is_causal": [False],
         "hidden_act": [*ACTIVATIONS],
     }
     for name, values in known.items():

@@ -72,14 +72,17 @@ def graph(path: Path, all_positions: bool = False) -> Callable[[Any], None]:
             x += attention(norm(x, f"{prefix}.input_layernorm"), cos, sin, future, f"{prefix}.self_attn")
             x += feed_forward(norm(x, f"{prefix}.post_attention_layernorm"), f"{prefix}.mlp")
         x = norm(x if all_positions else layers.take(x, position.max(0), 1), "model.norm")
-        tied = "model.embed_tokens.weight" if config.get("tie_word_embeddings") else None
+        is_tied = config.get("tie_word_embeddings") and "lm_head.weight" not in weights  # As in transformers.
+        tied = "model.embed_tokens.weight" if is_tied else None
         model.output("logits" if all_positions else "next_token_logits", layers.linear(x, "lm_head", weight=tied))
 
     return define
 
 
 def frequencies(config: dict[str, Any], width: int) -> NDArray[np.float32]:
-    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}  # In transformers' order.
+    if rope.get("partial_rotary_factor", 1) != 1:
+        raise InputError("config.json has a partial_rotary_factor, but this recipe turns the whole of each head")
     theta = rope.get("rope_theta", config.get("rope_theta", 10000.0))
     plain = theta ** -(np.arange(0, width, 2) / width)
     kind = rope.get("rope_type", rope.get("type", "default"))
@@ -88,7 +91,8 @@ def frequencies(config: dict[str, Any], width: int) -> NDArray[np.float32]:
     if kind == "linear":
         return (plain / rope["factor"]).astype(np.float32)
     if kind == "llama3":  # Slow waves are stretched, fast ones kept, and those between blended.
-        turns = rope["original_max_position_embeddings"] * plain / (2 * np.pi)
+        name = "original_max_position_embeddings"
+        turns = config.get(name, rope.get(name, config["max_position_embeddings"])) * plain / (2 * np.pi)
         kept = ((turns - rope["low_freq_factor"]) / (rope["high_freq_factor"] - rope["low_freq_factor"])).clip(0, 1)
         return (plain * (kept + (1 - kept) / rope["factor"])).astype(np.float32)
     raise InputError(f"config.json has the rope type {kind!r}, but this recipe is for default, linear and llama3")
@@ -97,7 +101,14 @@ def frequencies(config: dict[str, Any], width: int) -> NDArray[np.float32]:
 def read_config(path: Path) -> dict[str, Any]:
     """Refuse the look-alikes, whose weights would load and give wrong results."""
     config = json.loads(((path if path.is_dir() else path.parent) / "config.json").read_bytes())
-    for name, value in {"model_type": "llama", "hidden_act": "silu", "rope_interleaved": False}.items():
+    known = {
+        "model_type": "llama",
+        "hidden_act": "silu",
+        "rope_interleaved": False,
+        "is_causal": True,
+        "partial_rotary_factor": 1,
+    }
+    for name, value in known.items():
         if config.get(name, value) != value:
             raise InputError(f"config.json has {name} = {config[name]!r}, but this recipe is for {value!r}")
     return config

@@ -3,6 +3,7 @@
 pixels (batch, 3, height, width), normalized -> logits. Every size comes from the checkpoint's own tensors.
 """
 
+import json
 import re
 from collections.abc import Callable
 from itertools import count, takewhile
@@ -13,6 +14,19 @@ from tensoracle_cli import EngineBuild, InputError, InputShape, layers, load_wei
 from tensoracle_cli.layers import Tensor
 
 PLAIN_RESNET = re.compile(r"(conv1|bn1|fc|layer[1-4]\.\d+\.(conv[123]|bn[123]|downsample\.[01]))\.[a-z_]+")
+PLAIN_ARCHITECTURE = re.compile(
+    r"((tv|ssl|swsl|gluon|ig)_)?(resnet\d+(_v1b)?|wide_resnet\d+_2|resnext\d+_\d+x\d+d)(\..*)?"
+)
+SIZES_ONLY = {
+    "num_classes",
+    "in_chans",
+    "layers",
+    "channels",
+    "base_width",
+    "cardinality",
+    "drop_rate",
+    "drop_path_rate",
+}
 
 declaration: EngineBuild  # `graph` sets it, since the checkpoint decides what fits.
 
@@ -20,6 +34,7 @@ declaration: EngineBuild  # `graph` sets it, since the checkpoint decides what f
 def graph(path: Path) -> Callable[[Any], None]:
     global declaration
     weights = load_weights(path)
+    require_plain_config((path if path.is_dir() else path.parent) / "config.json")
     # A deep stem, squeeze-and-excitation and the like would otherwise be left out in silence.
     if extra := [name for name in weights if not PLAIN_RESNET.fullmatch(name) and not name.endswith("_scale")]:
         raise InputError(f"this is not a plain timm ResNet: it has the tensor {extra[0]!r}")
@@ -56,3 +71,15 @@ def graph(path: Path) -> Callable[[Any], None]:
         model.output("logits", layers.linear(x.mean((2, 3)), "fc"))
 
     return define
+
+
+def require_plain_config(path: Path) -> None:
+    """Blur pooling, another activation or another stride leave no trace in the tensors, so only the config tells."""
+    config = json.loads(path.read_bytes()) if path.exists() else {}
+    architecture = config.get("architecture", "resnet18")
+    if not PLAIN_ARCHITECTURE.fullmatch(architecture):
+        raise InputError(f"config.json has architecture = {architecture!r}, but this recipe is for plain ResNets")
+    if config.get("global_pool", "avg") != "avg":
+        raise InputError(f"config.json has global_pool = {config['global_pool']!r}, but this recipe is for 'avg'")
+    if changed := sorted(config.get("model_args", {}).keys() - SIZES_ONLY):
+        raise InputError(f"config.json has {changed[0]} in its model_args, but this recipe is for plain ResNets")

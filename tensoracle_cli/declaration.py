@@ -92,7 +92,7 @@ class ValueRange(NamedTuple):
 
 
 def parse_value_range(text: str) -> ValueRange:
-    parts = text.lower().replace(",", "x").split(":")
+    parts = text.lower().replace("true", "1").replace("false", "0").replace(",", "x").split(":")
     if len(parts) not in (1, 3) or not all(re.fullmatch(r"-?[0-9]{1,9}(x-?[0-9]{1,9})*", part) for part in parts):
         raise InputError(f"{text!r} is not a range of values", hint="Write 16, 1:16:32, or for two values 1x1:4x4:8x8.")
     found = ValueRange(*(tuple(map(int, part.split("x"))) for part in (parts * 3)[:3]))

@@ -1,4 +1,8 @@
-"""Large weights that are not kept in memory, and are made again whenever a layer needs them."""
+"""Weights that are made whenever a layer needs them.
+
+Large ones are then not kept in memory. Narrow ones still know their fp32 values, so a graph can be evaluated without
+its rounding.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -25,10 +29,18 @@ class Deferred:
         return np.array(values, dtype, copy=copy or None)
 
 
-def narrowed(size: int, unrounded: Callable[[], Array], dtype: str) -> "Array | Deferred":
-    """fp32 values as flat weights of a narrower float type."""
-    made = Deferred(dtype, size, unrounded)
-    return made if size >= FEWEST else np.asarray(made)
+def narrowed(size: int, unrounded: Callable[[], Array], dtype: str) -> Deferred:
+    """fp32 values as flat weights of a narrower float type. A few values are computed once, and kept."""
+    if size >= FEWEST:
+        return Deferred(dtype, size, unrounded)
+    values = np.array(unrounded(), np.float32)
+    return Deferred(dtype, size, lambda: values)
+
+
+def as_unrounded(weights: "Array | Deferred") -> Array:
+    """Float weights as flat fp32, from before any pass rounded them."""
+    values = weights.unrounded() if isinstance(weights, Deferred) else weights
+    return values.astype(np.float32, copy=False).reshape(-1)
 
 
 def digest_of(weights: "Array | Deferred") -> str:

@@ -110,5 +110,5 @@ def data():
 def written(name):
     """The arguments for a command."""
     expression, _, is_static = FORMS[name]
-    body = START.format(sizes=(B, S) if is_static else (-1, -1)) + f'model.output("y", {expression})'
+    body = START.format(sizes=(B, S) if is_static else ("batch", "length")) + f'model.output("y", {expression})'
     return *recipe(body, head=HEAD), *inputs(**data())

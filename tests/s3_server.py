@@ -1,5 +1,6 @@
 """MinIO on a free local port, and a relay in front of it that can act in the middle of an upload."""
 
+import json
 import shutil
 import socket
 import subprocess
@@ -54,6 +55,23 @@ class Minio:
                 return
             time.sleep(0.1)
         pytest.fail("MinIO did not start")
+
+    def credentials_for(self, bucket, prefix):
+        """Temporary credentials from this server that reach only the objects under a prefix."""
+        import botocore.session
+
+        objects = {"Action": "s3:*", "Resource": f"arn:aws:s3:::{bucket}/{prefix}*"}
+        listing = {"Action": "s3:ListBucket", "Resource": f"arn:aws:s3:::{bucket}"}
+        listing["Condition"] = {"StringLike": {"s3:prefix": f"{prefix}*"}}
+        policy = {"Version": "2012-10-17", "Statement": [{"Effect": "Allow", **each} for each in (objects, listing)]}
+        client = botocore.session.Session().create_client("sts", "us-east-1", endpoint_url=url_of(self.port))
+        role = {"RoleArn": "arn:aws:iam::0:role/any", "RoleSessionName": "test", "Policy": json.dumps(policy)}
+        given = client.assume_role(**role)["Credentials"]
+        return {
+            "AWS_ACCESS_KEY_ID": given["AccessKeyId"],
+            "AWS_SECRET_ACCESS_KEY": given["SecretAccessKey"],
+            "AWS_SESSION_TOKEN": given["SessionToken"],
+        }
 
     def stop(self):
         self._process.kill()

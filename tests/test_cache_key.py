@@ -261,7 +261,7 @@ def test_what_the_oracle_does_not_need_is_in_the_fingerprint_too(cli, edit):
     body = 'x = model.input("x", "float32", (-1, 32, 2, 2)); y = layers.relu(x); model.output("y", y); {}'
     shape = ("--shape", "x=1x32x2x2")
     assert build(cli, *recipe(body.format("pass")), *shape)["cache"] == "miss"
-    assert cli("build", *recipe(body.format(edit)), *shape, "--json", code=None).json.get("cache") != "hit"
+    assert build(cli, *recipe(body.format(edit)), *shape)["cache"] == "miss"
 
 
 @pytest.mark.parametrize("name", ["linear", "bert", "resnet", "llama"])

@@ -83,3 +83,33 @@ def test_an_array_that_holds_no_numbers_is_an_error_only_when_it_is_used(cli, te
     assert "texts" in cli("compare", "y.npz", "reference.npz", "--atol", 0).err
     assert "texts.npy in" in cli("compare", "reference.npz", "reference.npz", code=2).err
     assert "x.npy in" in cli("run", *source, *inputs(x=texts, other=[1]), "-o", "y.npz", code=2).err
+
+
+@pytest.mark.parametrize("name", ["scale", "scale_weight", "weight.scale", "w_scales", "weight_amax"])
+def test_fp8_codes_beside_a_scale_of_an_unknown_name_are_refused(cli, name):
+    arguments, _ = checkpoint((8, 64), (8, 64), name)
+    assert f"a.{name} looks like their scale" in cli("run", *arguments, "-o", "y.npy", code=2).err
+
+
+@pytest.mark.parametrize("name", ["a.dequantizer", "a.rotation.weight"])
+def test_a_tensor_that_the_recipe_never_reads_is_named_even_on_a_hit(cli, name):
+    source = recipe(LINEAR.format(2), a__weight=np.eye(2), **{name.replace(".", "__"): np.ones((2, 2))})
+    for cache in ("miss", "hit"):
+        result = cli("build", *source, "--json")
+        assert result.json["cache"] == cache and "never read these tensors" in result.err and name in result.err
+
+
+@pytest.mark.parametrize(
+    ("tensors", "config", "method"),
+    [
+        (("qweight", "qzeros", "scales", "g_idx"), None, "GPTQ"),
+        (("qweight", "qzeros", "scales"), {"quant_method": "awq"}, "AWQ"),
+        (("weight_packed", "weight_scale"), None, "compressed-tensors"),
+    ],
+)
+def test_a_packed_checkpoint_is_refused_with_its_method(cli, tensors, config, method):
+    save_file({f"a.{name}": np.zeros((2, 2), np.int32) for name in tensors}, "w.safetensors")
+    if config:
+        Path("config.json").write_text(json.dumps({"quantization_config": config}))
+    said = cli("build", *recipe(LINEAR.format(2)), "w.safetensors", code=2).err
+    assert f"packed by {method}:" in said and "original checkpoint" in said

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from helpers import RECIPE_DEFAULT, inputs, outputs, recipe, save_weights, spawn
+from helpers import RECIPE_DEFAULT, inputs, outputs, python, recipe, save_weights, spawn
 
 DATA = ("--input", "inputs.npz")
 
@@ -174,3 +174,13 @@ def test_example_never_overwrites_the_users_work(cli):
     cli("example", "linear", "demo", code=2)
     assert Path("demo/recipe.py").read_text() == "mine"
     assert "linear" in cli("example", "lineal", "other", code=2).err
+
+
+def test_a_command_with_no_narrow_type_does_not_import_ml_dtypes(linear):
+    script = """
+        import sys
+        from tensoracle_cli.cli.main import execute
+        assert execute("check recipe.py weights.safetensors -p fp16 --json".split()) == 0
+        print("ml_dtypes" in sys.modules)
+    """
+    assert python(script).endswith("False\n")

@@ -33,7 +33,8 @@ def source_of(name):
 @pytest.mark.parametrize("name", MODELS)
 def test_fp32_matches_the_models_own_implementation(cli, name):
     data = ("--input", DATA / f"{name}-inputs.npz", "--reference", DATA / f"{name}-expected.npz")
-    assert cli("check", *source_of(name), "-p", "fp32", *data, "--max-rel-l2", 1e-4, "--json").json["passed"]
+    result = cli("check", *source_of(name), "-p", "fp32", *data, "--max-rel-l2", 1e-4, "--json")
+    assert result.json["passed"] and "never read" not in result.err
 
 
 @pytest.mark.models
@@ -92,7 +93,9 @@ def test_minilm_runs_on_lookup_tables(cli):
 
 
 def edit_config(**changes):
-    Path("config.json").write_text(json.dumps(json.loads(Path("config.json").read_text()) | changes))
+    path = Path("config.json")
+    config = json.loads(path.read_text()) if path.exists() else {}
+    path.write_text(json.dumps(config | changes))
 
 
 EXAMPLE = ("recipe.py", "weights.safetensors")
@@ -126,6 +129,10 @@ def test_bert_ignores_padding_and_refuses_what_it_has_no_positions_for(cli):
         ("bert", {"model_type": "roberta"}),
         ("bert", {"position_embedding_type": "relative_key"}),
         ("llama", {"rope_scaling": {"rope_type": "yarn"}}),
+        ("llama", {"is_causal": False}),
+        ("llama", {"partial_rotary_factor": 0.5}),
+        ("resnet", {"architecture": "resnetblur18"}),
+        ("resnet", {"architecture": "resnet18", "model_args": {"output_stride": 8}}),
     ],
 )
 def test_a_look_alike_checkpoint_is_refused(cli, name, change):
@@ -138,3 +145,31 @@ def test_a_look_alike_checkpoint_is_refused(cli, name, change):
 def test_resnet_has_dynamic_batch_height_and_width(cli, shape):
     cli("example", "resnet", ".")
     assert outputs(cli, *EXAMPLE, *inputs(pixels=normal(*shape)))["logits"].shape == (shape[0], 10)
+
+
+def test_a_head_that_bert_leaves_out_is_named(cli):
+    cli("example", "bert", ".")
+    extra = {"classifier.weight": normal(9, 64), "pooler.dense.weight": normal(64, 64), "position_ids": np.arange(9)}
+    save_file(load_file(EXAMPLE[1]) | extra, EXAMPLE[1])
+    result = cli("check", *EXAMPLE, "--input", "inputs.npz", "-p", "fp16", "--min-top1", 0.9, "--json")
+    assert result.err.count("never read") == 1 and result.json["notes"][0].endswith("model: classifier.weight")
+
+
+def llama_logits(cli):
+    return outputs(cli, *EXAMPLE, "--input", "inputs.npz")["next_token_logits"]
+
+
+def test_llama_takes_rope_scaling_before_rope_parameters_as_transformers_does(cli):
+    cli("example", "llama", ".")
+    unscaled = llama_logits(cli)
+    edit_config(rope_scaling={"rope_type": "linear", "factor": 8})
+    scaled = llama_logits(cli)
+    edit_config(rope_parameters={"rope_type": "default", "rope_theta": 10000.0})
+    assert relative_l2(scaled, unscaled) > 0.01 and np.array_equal(llama_logits(cli), scaled)
+
+
+def test_llama_takes_a_stored_head_though_the_config_ties_it_as_transformers_does(cli):
+    cli("example", "llama", ".")
+    tied, weights = llama_logits(cli), load_file(EXAMPLE[1])
+    save_file(weights | {"lm_head.weight": -weights["model.embed_tokens.weight"]}, EXAMPLE[1])
+    np.testing.assert_allclose(llama_logits(cli), -tied, atol=1e-6)

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import random_graphs
-from helpers import normal, recipe, start
+from helpers import normal, onnx_model, recipe, start
 from tensoracle_cli.clock import Clock
 from tensoracle_cli.comparison.limits import Limit, Limits
 from tensoracle_cli.comparison.tally import tally
@@ -183,3 +183,142 @@ def test_a_time_limit_that_comes_during_a_build_stops_it_quietly(capfd):
         obtain(request_for(source, source.target(), None), clock)
     assert clock.has_stopped and capfd.readouterr().err == ""
     assert obtain(request_for(source, source.target(), None), clock).cache == "miss"
+
+
+def gate_passes(cli, result):
+    return cli(*shlex.split(result["gate"])[1:], "--json").json["passed"] is not False
+
+
+@pytest.mark.parametrize("limit", [("--min-top1", 0.97), ("--min-cosine", 0.9), ("--min-row-cosine", 0.98)], ids=str)
+def test_a_low_floor_is_a_limit_like_any_other(cli, limit):
+    result = optimized(cli, *limit, "-p", "int8row-fp16", "-p", "int4-fp16")
+    assert not any("must be" in (each["reason"] or "") for each in result["candidates"])
+    assert limit[0] != "--min-top1" or result["chosen"]["kept"]
+    assert result["chosen"]["quantized_share"] >= 0.5 and gate_passes(cli, result)
+
+
+def test_one_fit_serves_a_format_with_any_float_around_it(cli):
+    result = optimized(cli, "--max-rel-l2", 0.5, "-p", "int8-fp16", "-p", "int8-bf16", "-p", "int8")
+    assert [each["fitted"] for each in result["candidates"]] == [False, False, True, True, True]
+    assert all(each["status"] in ("passed", "chosen") for each in result["candidates"]) and gate_passes(cli, result)
+
+
+def test_a_later_run_removes_only_what_an_earlier_one_left_unchanged(cli):
+    optimized(cli, "--max-rel-l2", 0.025, "-p", "int8row-fp16")
+    Path("out/policy.toml").write_text("# Edited.\n")
+    result = cli("optimize", *model(), *SAMPLES, "--max-rel-l2", 0.025, "-p", "fp16", "-o", "out", "--json")
+    assert sorted(os.listdir("out")) == sorted(["policy.toml", *map(os.path.basename, result.json["files"])])
+    assert "also has policy.toml" in result.err and "removed an earlier run's scales.safetensors" in result.err
+
+
+def test_a_run_that_fails_keeps_the_earlier_plan_and_says_whose_it_is(cli):
+    optimized(cli, "--max-rel-l2", 0.025, "-p", "fp16")
+    plan = Path("out/model.plan").read_bytes()
+    source = model(body='model.output("y", layers.sqrt(model.input("x", "float32", (-1, 32))))')
+    said = cli("optimize", *source, *SAMPLES, "--atol", 1, "-o", "out", code=1).out
+    for text in (said, Path("out/report.html").read_text()):
+        assert "Left from an earlier run" in text and "model.plan" in text
+    assert Path("out/model.plan").read_bytes() == plan
+
+
+@pytest.mark.parametrize("sample", [0, 2])
+def test_a_nan_in_any_sample_is_refused_by_its_name(cli, sample):
+    source = model()
+    np.savez(f"samples/{sample}.npz", x=np.where(np.eye(32), np.nan, 1))
+    for line in (
+        ("optimize", "--atol", 1, "-o", "out"),
+        ("tune", "--atol", 1, "-p", "fp16", "-o", "policy.toml"),
+        ("calibrate", "-o", "scales.safetensors"),
+    ):
+        assert f"{sample}.npz" in cli(*line, *source, *SAMPLES, code=2).err
+    assert not Path("out").exists()
+
+
+def test_a_nan_in_the_padding_alone_gets_the_mask_that_leaves_it_out(cli):
+    body = 'x, _ = model.input("x", "float32", (-1, 32)), model.input("real", "int32", (-1,))\n'
+    source = model(body=body + 'model.output("y", layers.linear(x, "fc0"))')
+    real = np.arange(60) < 50
+    for index in range(6):
+        np.savez(f"samples/{index}.npz", x=np.where(real[:, None], normal(60, 32, seed=index), np.nan), real=real)
+    optimize = ("optimize", *source, *SAMPLES, "--max-rel-l2", 0.1, "-p", "int8-fp16", "-o", "out")
+    for line in (optimize, ("calibrate", *source, *SAMPLES, "-o", "scales.safetensors")):
+        assert "--mask real leaves out" in cli(*line, code=2).err
+    result = cli(*optimize, "--mask", "real", "--json").json
+    assert result["chosen"]["precision"] == "int8-fp16" and gate_passes(cli, result)
+    cli("check", *source, *SAMPLES, "--max-rel-l2", 0.1, "--mask", "real")
+
+
+@pytest.mark.parametrize("limits", [("--max-rel-l2", 1e-7), ("--limits", "limits.toml")], ids=str)
+def test_the_gate_passes_where_fp32_is_chosen(cli, limits):
+    Path("limits.toml").write_text("allow_inf = true\nper_sample = false\n[precision.fp16]\natol = 0")
+    result = optimized(cli, *limits, "-p", "fp16")
+    assert result["chosen"]["precision"] == "fp32" and gate_passes(cli, result)
+
+
+def test_the_gate_of_a_narrow_file_gives_the_plan_that_was_chosen(cli):
+    cli("export", *model(), "-p", "fp16", "--accumulate", "fp16", "-o", "half.onnx")
+    result = cli("optimize", "half.onnx", *SAMPLES, "--max-rel-l2", 0.1, "-p", "fp16", "-o", "out", "--json").json
+    assert cli("build", "half.onnx", *result["chosen"]["arguments"], "--json").json["key"] == result["chosen"]["key"]
+
+
+def test_identical_samples_are_never_on_both_sides(cli):
+    source = model()
+    for index, original in ((2, 0), (5, 0), (4, 1)):
+        np.savez_compressed(f"samples/{index}.npz", x=np.float64(np.load(f"samples/{original}.npz")["x"]))
+    line = ("optimize", *source, *SAMPLES, "--atol", 1, "-p", "fp16", "-o", "out", "--json")
+    result = cli(*line)
+    assert "only 3 of the 6 samples differ" in result.err and "0.npz = 2.npz = 5.npz" in result.err
+    assert result.json["samples"] == {"seen": 5, "held_out": 1}
+    assert result.json["chosen"]["predicted"]["y"]["worst_sample"] == "3.npz"
+    for index in (1, 3, 4):
+        os.remove(f"samples/{index}.npz")
+    assert "two samples that differ" in cli(*line, code=2).err
+
+
+@pytest.mark.parametrize("limit", ["--min-top1", "--max-kl"])
+def test_a_limit_that_says_nothing_of_one_score_a_row_is_refused_at_once(cli, limit):
+    source = model(body='model.output("y", layers.linear(model.input("x", "float32", (-1, 32)), "fc0")[:, :1])')
+    for line in (("optimize", "-o", "out"), ("tune", "-p", "fp16", "-o", "policy.toml")):
+        assert "a row has one element" in cli(*line, *source, *SAMPLES, limit, 0.5, code=2).err
+
+
+def test_samples_of_prefill_and_decode_give_a_profile_that_builds(cli):
+    text = """g (float[1,new,16] x, float[1,old,16] past, float[1,1,all] mask) => (float[1,new,16] y) {
+        q = MatMul(x, w) keys = Concat<axis=1>(past, q) turned = Transpose<perm=[0,2,1]>(keys)
+        s = MatMul(q, turned) m = Add(s, mask) p = Softmax(m) y = MatMul(p, keys) }"""
+    os.mkdir("samples")
+    for index, (new, old) in enumerate([(8, 0), (1, 8), (6, 0), (1, 12), (10, 0)]):
+        np.savez(f"samples/{index}", x=normal(1, new, 16), past=normal(1, old, 16), mask=np.zeros((1, 1, new + old)))
+    line = (
+        "optimize",
+        onnx_model(text, w=normal(16, 16) / 6),
+        *SAMPLES,
+        "--max-rel-l2",
+        0.1,
+        "-p",
+        "fp16",
+        "-o",
+        "out",
+    )
+    result = cli(*line, "--json").json
+    assert "x=1x1x16:1x1x16:1x10x16" in result["chosen"]["arguments"] and gate_passes(cli, result)
+    assert "optimal shapes together" in cli(*line, "--shape", "x=1x1x16:1x10x16:1x10x16", code=2).err
+
+
+@pytest.mark.parametrize("masked", ["t", "Add(t, mask)"])
+@pytest.mark.parametrize("layers", [1, 6])
+def test_scores_that_overflow_fp16_are_kept_with_their_scale_and_softmax(cli, masked, layers):
+    mask = f"[mask] m = {masked}" if masked != "t" else "[mask] m = Identity(t)"
+    tail = " ".join(f"h{at + 1} = MatMul(h{at}, w)" for at in range(layers))
+    text = f"""g (float[2,8,32] x) => (float[2,8,32] y) {{
+        q = MatMul(x, loud) k = Transpose<perm=[0,2,1]>(q) [scores] s = MatMul(q, k) [scale] t = Mul(s, quarter)
+        {mask} [softmax] p = Softmax(m) h0 = MatMul(p, x) {tail} y = Tanh(h{layers}) }}"""
+    weights = {"loud": normal(32, 32) * 50, "w": np.linalg.qr(normal(32, 32))[0], "quarter": np.float32(0.25)}
+    os.mkdir("samples")
+    for index in range(4):
+        np.savez(f"samples/{index}", x=normal(2, 8, 32, seed=index))
+    arguments = (onnx_model(text, **weights, mask=np.float32(-1e9 * np.eye(8))), *SAMPLES, "--max-rel-l2", 0.01)
+    kept = cli("tune", *arguments, "-p", "fp16", "-o", "policy.toml", "--json").json["kept"]
+    assert {"scores", "scale"} <= set(kept) <= {"scores", "scale", "mask", "softmax"}
+    fp32, fp16 = cli("optimize", *arguments, "-p", "fp16", "-o", "out", "--json").json["candidates"]
+    assert fp16["status"] == "chosen" and fp16["weight_bytes"] < 0.6 * fp32["weight_bytes"]

@@ -2,7 +2,6 @@ import gc
 import math
 import weakref
 from collections import Counter
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -38,11 +37,17 @@ def test_each_onnx_node_test_is_right_or_named_and_makes_the_round_trip(long):
     assert all("'node_of_" in outcome for outcome in found.values() if outcome.startswith("refused"))
     assert kinds["right"] >= 0.97 * (kinds.total() - kinds["unparsed"])
     assert kinds["right"] >= 1150 or not onnx.__version__.startswith("1.24.")  # Earlier ones have fewer cases.
+    refused = {}
     for name in [name for name, outcome in found.items() if outcome == "right"][:: 1 if long else 5]:
-        with suppress(UnsupportedError):
+        try:
             again = onnx_node_cases.round_trip(Readback(onnx_node_cases.parsed(cases[name].model)).graph)[1]
-            results = Oracle(again).run(onnx_node_cases.inputs_of(cases[name], again))
-            assert onnx_node_cases.agrees(cases[name], again, results), name
+        except UnsupportedError as error:
+            refused[name] = error.message
+            continue
+        results = Oracle(again).run(onnx_node_cases.inputs_of(cases[name], again))
+        assert onnx_node_cases.agrees(cases[name], again, results), name
+    assert all("its axes are not constant" in reason for reason in refused.values()), refused
+    assert len(refused) <= 0.01 * kinds["right"], refused
 
 
 @pytest.mark.parametrize("name", layer_samples.SAMPLES)

@@ -32,6 +32,9 @@ from tensoracle_cli.tensors.weights import Weights
 from tensoracle_cli.workflows.inspect import inspect
 
 NARROW = list(PRECISIONS.values())[1:]
+# The relative L2 error of one matmul of normal values, from the size of each format's steps.
+ONE_LAYER_ERRS = {"fp16": 4e-4, "bf16": 3e-3, "int8": 0.01, "int8row": 0.01, "fp8": 0.035, "fp8row": 0.035}
+ONE_LAYER_ERRS |= {"mxfp8": 0.035, "int4": 0.1, "nvfp4": 0.13, "lut4": 0.08, "lut3": 0.17, "lut2": 0.4, "lut1": 0.6}
 
 
 def multiplications(graph, batch):
@@ -81,7 +84,8 @@ def hold_the_promises(cli, program, precisions):
         assert difference(variant.graph, real) is None and real.io == plain.io
         meant, found = (Oracle(graph, "strict").run(batch) for graph in (variant.graph, real))
         np.testing.assert_equal(found, meant)
-        assert 0 < relative_l2(found["y"], exact["y"]) < np.inf
+        usual = ONE_LAYER_ERRS[precision.format.name if precision.format else str(precision)]
+        assert usual / 8 < relative_l2(found["y"], exact["y"]) < 8 * usual, precision
 
         view, expected = inspect(source, precision, Listener()), as_seen(str(precision))
         for layer in view.layers:

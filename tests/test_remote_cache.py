@@ -1,12 +1,16 @@
 """A cache that machines share: in a folder, and in a real S3 server."""
 
+import http.server
 import itertools
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
+import threading
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +22,7 @@ import s3_server
 from helpers import COMMAND, inputs, normal, outputs, recipe, spawn
 from tensoracle_cli.cache import digest
 from tensoracle_cli.cache.kernels import KernelFile
-from tensoracle_cli.cache.remote import sharing
+from tensoracle_cli.cache.remote import connection, sharing
 from tensoracle_cli.cache.remote.connection import READ_ONLY, TIMEOUT, URL, Connection
 from tensoracle_cli.events import Listener
 
@@ -278,3 +282,83 @@ def test_eight_machines_share_a_bucket_through_kills_and_an_outage(cli, minio, m
         assert built(cli, "--set", f"k={n - 2}")[:2] == ("hit", Path(f"{n}.plan").read_bytes())
     assert len(cli("cache", "prune", "--remote", "--all", "--json").json["removed"]) == 4
     assert minio.files.find("plans") == []
+
+
+@pytest.fixture
+def web_server(store):
+    """Serves the folder of a store."""
+
+    class Quiet(http.server.SimpleHTTPRequestHandler):
+        def log_message(self, *_):
+            pass
+
+    store.mkdir()
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), partial(Quiet, directory=store)) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield s3_server.url_of(server.server_port)
+        server.shutdown()
+
+
+def test_a_web_server_gives_hits_and_takes_no_uploads(cli, store, web_server, machine, monkeypatch):
+    pytest.importorskip("aiohttp")
+    plan = built(cli)[1]
+    machine()
+    monkeypatch.setenv(URL, web_server)
+    assert built(cli)[:2] == ("hit", plan)
+    machine()
+    cache, _, said = built(cli, "--set", "k=2")
+    assert cache == "miss" and "can only be fetched from; the plan was not uploaded" in said
+
+
+@pytest.mark.parametrize(
+    ("word", "writes"), [("false", True), ("No", True), ("0", True), ("true", False), ("y", False)]
+)
+def test_read_only_is_a_word_for_yes_or_no(cli, store, monkeypatch, word, writes):
+    monkeypatch.setenv(READ_ONLY, word)
+    built(cli)
+    assert store.exists() == writes
+
+
+@pytest.mark.parametrize("kind", ["store", "minio"])
+def test_a_local_hit_goes_up_again_after_another_machine_has_pruned(cli, request, machine, monkeypatch, kind):
+    request.getfixturevalue(kind)
+    built(cli)
+    own = os.environ["TENSORACLE_CACHE_DIR"]
+    machine()
+    assert len(cli("cache", "prune", "--remote", "--all", "--json").json["removed"]) == 1
+    monkeypatch.setenv("TENSORACLE_CACHE_DIR", own)
+    assert built(cli)[0] == "hit"
+    assert len(cli("cache", "verify", "--remote", "--json").json["entries"]) == 1
+
+
+def test_a_miss_on_s3_lists_only_its_own_folder_and_a_listing_goes_by_pages(cli, minio, machine, monkeypatch):
+    from aiobotocore.client import AioBaseClient
+
+    minio.files.pipe({f"plans/ci/cli-v1/{at:016x}/{at:032x}.used": b"" for at in range(12)})
+    listed, call = [], AioBaseClient._make_api_call
+
+    def noting(client, operation, parameters):
+        if operation == "ListObjectsV2":
+            listed.append(parameters["Prefix"])
+        return call(client, operation, parameters)
+
+    monkeypatch.setattr(AioBaseClient, "_make_api_call", noting)
+    assert built(cli)[0] == "miss"
+    assert listed and all(re.match("ci/cli-v1/[0-9a-f]{16}/", prefix) for prefix in listed)
+    listed.clear()
+    monkeypatch.setattr(connection, "PAGE", 5)
+    assert len(cli("cache", "ls", "--remote", "--json").json["entries"]) == 1
+    assert listed.count("ci/cli-v1/") == 3
+
+
+def test_credentials_for_one_prefix_are_enough(cli, minio, machine, monkeypatch):
+    for name, value in minio.credentials_for("plans", "ci/").items():
+        monkeypatch.setenv(name, value)
+    assert cli("cache", "ls", "--remote", "--json").json["entries"] == []
+    first = built(cli)
+    machine()
+    second = built(cli)
+    assert (first[0], second[0]) == ("miss", "hit") and "warning" not in first[2] + second[2]
+    assert len(cli("cache", "prune", "--remote", "--all", "--json").json["removed"]) == 1
+    monkeypatch.setenv(URL, "s3://plans/other")
+    assert "refuses access" in cli("cache", "ls", "--remote", code=4).err

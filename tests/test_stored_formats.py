@@ -78,3 +78,23 @@ def test_a_folder_from_optimize_opens_and_its_gate_passes(cli):
         (row,) = cli("check", *source, *held_out).json["precisions"].values()
         expected = chosen["predicted"]["y"]["relative_l2_error"]
         assert row["predicted"]["y"]["relative_l2_error"] == pytest.approx(expected, rel=0.5)
+
+
+def test_optimize_knows_the_files_that_format_1_of_its_record_lists(cli):
+    shutil.copytree(DATA / "optimize-1", ".", dirs_exist_ok=True)
+    line = (
+        "optimize",
+        "recipe.py",
+        "weights.safetensors",
+        "--samples",
+        "samples",
+        "--atol",
+        1,
+        "-p",
+        "fp16",
+        "-o",
+        "best",
+    )
+    assert "also has scales.safetensors, policy.toml" in cli(*line).err  # The release kept no record.
+    shutil.copy(DATA / "optimize-files-1.json", "best/tensoracle-files.json")
+    assert "removed an earlier run's scales.safetensors, policy.toml" in cli(*line).err

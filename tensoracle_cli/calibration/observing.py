@@ -2,15 +2,19 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from tensoracle_cli.arrays import Array
+from tensoracle_cli.comparison.masks import fits, kept_positions
 from tensoracle_cli.errors import InputError
 from tensoracle_cli.events import Listener
 from tensoracle_cli.ir.graph import Graph
 from tensoracle_cli.ir.products import Product
+from tensoracle_cli.oracle.axes.tracing import Axes
 from tensoracle_cli.oracle.evaluate import Oracle
 
 
@@ -18,7 +22,7 @@ from tensoracle_cli.oracle.evaluate import Oracle
 class Observer:
     graph: Graph
     batches: Callable[[], Iterable[Mapping[str, Array]]]
-    count: int
+    names: Sequence[str]  # Of the batches' files.
     mask: str | None  # The input that is 0 at padding.
     listener: Listener
     mask_has_fitted: bool = False
@@ -26,39 +30,68 @@ class Observer:
     def activations(self, products: Sequence[Product], task: str) -> Iterator[tuple[Product, Array]]:
         """A matmul's come as rows of K, with no padding. Each batch runs only as far as the last of these layers."""
         oracle = Oracle(self.graph)
-        with self.listener.counting(task, self.count) as advance:
-            for number, batch in enumerate(self.batches(), 1):
-                for product, x in self._in_batch(oracle, products, batch):
-                    if not np.isfinite(x).all():
-                        message = f"in batch {number} the input of {product.node.name!r} is not finite"
-                        raise InputError(message, origin=product.node.origin)
-                    yield product, x
+        with self.listener.counting(task, len(self.names)) as advance:
+            for name, batch in zip(self.names, self.batches(), strict=True):
+                for product, x in _product_inputs(oracle, products, batch):
+                    rows = self._without_padding(product, x, batch, self.mask)
+                    self.mask_has_fitted |= rows is not None
+                    if not np.isfinite(x if rows is None else rows).all():
+                        raise self._not_finite(name, product, x, batch)
+                    yield product, _as_rows(product, x) if rows is None else rows
                 advance()
 
-    def _in_batch(
-        self, oracle: Oracle, products: Sequence[Product], batch: Mapping[str, Array]
-    ) -> Iterator[tuple[Product, Array]]:
-        waiting = {product.node.outputs: product for product in products}
-        for node, inputs, _ in oracle.start(batch)[1]:
-            if product := waiting.pop(node.outputs, None):
-                x = inputs[product.data_position]
-                yield product, self._rows(product, x, batch) if product.is_matmul else x
-            if not waiting:
-                return
+    @cached_property
+    def _axes(self) -> Axes:
+        return Axes(self.graph)
 
-    def _rows(self, product: Product, x: Array, batch: Mapping[str, Array]) -> Array:
-        layout = product.layout
-        x = x.transpose(layout.data_order)
-        leading = x.shape[: -len(layout.depths)]
-        x = np.broadcast_to(x, (*leading, *layout.depths)).reshape(math.prod(leading), product.depth)
-        if self.mask is None:
-            return x
-        mask = batch[self.mask]
-        if not mask.size or (leading[: mask.ndim] != mask.shape and leading != (mask.size,)):  # A Gemm's are flat.
-            return x
-        self.mask_has_fitted = True
-        return x[np.repeat(mask.ravel() != 0, len(x) // mask.size)]
+    def _without_padding(
+        self, product: Product, x: Array, batch: Mapping[str, Array], mask: str | None
+    ) -> Array | None:
+        """A matmul's rows where the mask is not 0. None where the mask is not for those rows."""
+        if mask is None or not product.is_matmul:
+            return None
+        kept = kept_positions(batch[mask], f"the mask {mask!r}")
+        order = product.layout.data_order[: -len(product.layout.depths)]
+        leading = tuple(x.shape[axis] for axis in order)
+        if not kept.size or not (fits(kept.shape, leading) or leading == (kept.size,)):  # A Gemm's are flat.
+            return None
+        axes = self._axes.of(product.data)
+        if self._axes.are_positions_of(self.graph.inputs[mask], [axes[axis] for axis in order]) is False:
+            return None
+        rows = _as_rows(product, x)
+        return rows[np.repeat(kept.ravel(), len(rows) // kept.size)]
+
+    def _not_finite(self, sample: str, product: Product, x: Array, batch: Mapping[str, Array]) -> InputError:
+        hint = "Mend that sample, or remove it."
+        for name in batch:
+            with suppress(InputError):  # It is no mask.
+                rows = self._without_padding(product, x, batch, name)
+                if rows is not None and len(rows) and np.isfinite(rows).all():
+                    hint = f"That is only in the padding, which --mask {name} leaves out."
+        message = f"on {sample} the input of {product.node.name!r} is not finite"
+        return InputError(message, hint=hint, origin=product.node.origin)
 
     def require_mask_fitted(self) -> None:
         if self.mask is not None and not self.mask_has_fitted:
             raise InputError(f"the mask {self.mask!r} has the shape of no matmul's rows, so it would leave nothing out")
+
+
+def _product_inputs(
+    oracle: Oracle, products: Sequence[Product], batch: Mapping[str, Array]
+) -> Iterator[tuple[Product, Array]]:
+    waiting = {product.node.outputs: product for product in products}
+    for node, inputs, _ in oracle.start(batch)[1]:
+        if product := waiting.pop(node.outputs, None):
+            yield product, inputs[product.data_position]
+        if not waiting:
+            return
+
+
+def _as_rows(product: Product, x: Array) -> Array:
+    """A matmul's activation as rows of K. A convolution's stays as it is."""
+    if not product.is_matmul:
+        return x
+    layout = product.layout
+    x = x.transpose(layout.data_order)
+    leading = x.shape[: -len(layout.depths)]
+    return np.broadcast_to(x, (*leading, *layout.depths)).reshape(math.prod(leading), product.depth)

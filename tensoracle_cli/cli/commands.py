@@ -27,11 +27,6 @@ def _gate(passed: bool | None, limits: "Limits", out: Output) -> int:
     return OUTSIDE_THE_LIMITS if passed is False else 0
 
 
-def _nothing_to_compare(baseline: Path, out: Output) -> int:
-    out.note(f"error: {baseline} has none of the precisions and outputs that were run")
-    return UnsupportedError.exit_code
-
-
 def _warn_if_unused(source: "Source", precision: str | None, out: Output) -> None:
     if precision in (None, "fp32") and (source.keep or source.policy):
         out.warn("--keep and --policy do nothing at fp32; name a precision with --precision")
@@ -94,7 +89,15 @@ def run(
     from tensoracle_cli.workflows.run import run
 
     _warn_if_unused(source, precision, out)
-    ran = run(source, options.parsed(precision), open_data(inputs or (), samples, out), output, device, rounding, out)
+    ran = run(
+        source,
+        options.parsed(precision),
+        open_data(inputs or (), samples, out, source.values),
+        output,
+        device,
+        rounding,
+        out,
+    )
     if ran.opened.device.kind == "cpu" and device == "auto":
         out.warn(f"not a GPU result, but from {ran.opened.device.description}")
     out.show(summaries.ran_json(ran), lambda: summaries.ran_document(ran))
@@ -147,15 +150,13 @@ def check(
     from tensoracle_cli.model.samples import open_data
     from tensoracle_cli.workflows.check import check
 
-    data = open_data(inputs or (), samples, out)
+    data = open_data(inputs or (), samples, out, source.values)
     out.plan_reports(junit=junit, markdown=markdown, html=html)
     earlier = load_earlier(baseline, max_regression, "check")
     checked = check(source, options.all_parsed(precisions), data, reference, limits, device, rounding, out, earlier)
     out.show(verdicts.checked_json(checked), lambda: verdicts.checked_document(checked), checked.error)
     if checked.error:
         return checked.error.exit_code
-    if earlier and checked.passed is not False and not any(row.changes for row in checked.rows):
-        return _nothing_to_compare(earlier.path, out)
     return _gate(checked.passed, limits, out)
 
 
@@ -180,7 +181,7 @@ def explain(
     from tensoracle_cli.model.samples import open_data
     from tensoracle_cli.workflows.explain import explain
 
-    data = open_data(inputs or (), samples, out)
+    data = open_data(inputs or (), samples, out, source.values)
     out.plan_reports(markdown=markdown, html=html)
     explained = explain(source, options.parsed(precision), data, rounding, trials, out)
     out.show(by_layer.explained_json(explained), lambda: by_layer.explained_document(explained, top))
@@ -214,7 +215,7 @@ def calibrate(
 
     if percentile is not None and method != "percentile":
         raise InputError("--percentile goes with --method percentile")
-    data = open_data(inputs or (), samples, out)
+    data = open_data(inputs or (), samples, out, source.values)
     percentile = 99.99 if percentile is None else percentile
     found = calibrate(source, options.all_parsed(precisions), data, output, method, percentile, mask, out)
     out.show(by_layer.calibrated_json(found), lambda: by_layer.calibrated_document(found))
@@ -239,7 +240,7 @@ def tune(
     from tensoracle_cli.model.samples import open_data
     from tensoracle_cli.workflows.tune import tune
 
-    (parsed,), data = options.all_parsed([precision]), open_data(inputs or (), samples, out)
+    (parsed,), data = options.all_parsed([precision]), open_data(inputs or (), samples, out, source.values)
     clock = Clock(quantity("--time-limit", time_limit, SECONDS), out)
     tuned = tune(source, parsed, data, limits, output, device, rounding, trials, clock)
     out.show(verdicts.tuned_json(tuned), lambda: verdicts.tuned_document(tuned))
@@ -262,13 +263,14 @@ def optimize(
     """Find the fastest plan that meets the limits."""
     from tensoracle_cli.cli.reports import choices, html
     from tensoracle_cli.files import write_whole
+    from tensoracle_cli.model.result_folder import REPORT
     from tensoracle_cli.model.samples import open_data
-    from tensoracle_cli.workflows.optimize import REPORT, optimize
+    from tensoracle_cli.workflows.optimize import optimize
 
-    clock, data = Clock(quantity("--time-limit", time_limit, SECONDS), out), open_data((), samples, out)
+    clock, data = Clock(quantity("--time-limit", time_limit, SECONDS), out), open_data((), samples, out, source.values)
     result = optimize(source, options.all_parsed(precisions), data, limits, output, device, clock)
     assert samples
-    gate = choices.gate_command(result, samples, limits)
+    gate = choices.gate_command(result, samples, limits, device)
     write_whole(output / REPORT, html.render(choices.optimized_document(result, gate)).encode())
     out.show(choices.optimized_json(result, gate), lambda: choices.optimized_document(result, gate))
     return INTERRUPTED if clock.is_interrupted else 0 if result.chosen else OUTSIDE_THE_LIMITS
@@ -297,7 +299,7 @@ def bench(
 
     if device == "cpu":
         raise UnsupportedError("bench needs a GPU: the oracle's time says nothing of an engine's")
-    data = open_data(inputs or (), None, out)
+    data = open_data(inputs or (), None, out, source.values)
     out.plan_reports(markdown=markdown, html=html)
     earlier = load_earlier(baseline, max_regression, "bench")
     benched = bench(
@@ -306,8 +308,6 @@ def bench(
     out.show(speed.benched_json(benched), lambda: speed.benched_document(benched), benched.error)
     if benched.error:
         return benched.error.exit_code
-    if earlier and benched.passed is None:
-        return _nothing_to_compare(earlier.path, out)
     return OUTSIDE_THE_LIMITS if benched.passed is False else 0
 
 

@@ -98,7 +98,8 @@ def _source(
     values: Annotated[
         list[str] | None,
         Option(
-            metavar="NAME=RANGE", help="The values of an input that decides a shape: 16, or MIN:OPT:MAX. Repeatable."
+            metavar="NAME=RANGE",
+            help="The values of an input that decides a shape or a branch: 16, or MIN:OPT:MAX. Repeatable.",
         ),
     ] = None,
     setting: Annotated[

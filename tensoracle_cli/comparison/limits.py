@@ -1,6 +1,7 @@
 """Limits on the error: from flags and from a TOML file, by precision and output."""
 
 import math
+import sys
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
@@ -14,6 +15,8 @@ from tensoracle_cli.files import read_toml
 
 _WHOLE = ("atol", "rtol", "max_rel_l2", "min_cosine")
 _BOUNDS = (*_WHOLE, *(metric.limit for metric in ROW_METRICS))
+# A figure's distance from perfect grows as this power of the errors' size.
+_ERROR_POWERS = {"min_cosine": 2, **{metric.limit: metric.error_power for metric in ROW_METRICS}}
 _SWITCHES = ("per_sample", "allow_inf", "allow_empty")
 _NAMES = (*_BOUNDS, "mask", *_SWITCHES)
 
@@ -64,11 +67,14 @@ class Limit:
         return {name: value for name in ("mask", *_SWITCHES) if (value := getattr(self, name)) is not None}
 
     def tightened(self, factor: float) -> "Limit":
-        """For errors of this share of the size. A cosine's and KL's distance from perfect goes by its square."""
+        """For errors of this share of the size. A floor goes no lower than 0."""
         bounds = {}
         for name, value in self.given().items():
-            share = factor if name in ("atol", "rtol", "max_rel_l2") else factor**2
-            bounds[name] = 1 - (1 - value) * share if name.startswith("min_") else value * share
+            share = factor ** _ERROR_POWERS.get(name, 1)
+            if name.startswith("min_"):
+                bounds[name] = max(0.0, 1 - (1 - value) * share)
+            else:
+                bounds[name] = min(value * share, sys.float_info.max)
         return Limit.of(bounds | self.options())
 
     def __bool__(self) -> bool:
@@ -97,6 +103,11 @@ class Limits:
     def tightened(self, factor: float) -> "Limits":
         tables = {key: limit.tightened(factor) for key, limit in self.tables.items()}
         return Limits(tables, self.flags.tightened(factor), self.path)
+
+    def without_bounds(self, **options: bool) -> "Limits":
+        """The same masks and switches, and any further ones, with nothing to meet."""
+        tables = {key: Limit.of(limit.options()) for key, limit in self.tables.items()}
+        return Limits(tables, Limit.of(self.flags.options() | options), self.path)
 
     @property
     def precisions(self) -> list[str]:

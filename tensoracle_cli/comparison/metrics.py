@@ -12,6 +12,8 @@ from numpy.typing import ArrayLike
 
 from tensoracle_cli.arrays import Array, widen
 from tensoracle_cli.comparison.limits import checked_limit
+from tensoracle_cli.comparison.lost_parts import LostParts
+from tensoracle_cli.comparison.masks import fits, kept_positions
 from tensoracle_cli.comparison.row_metrics import ROW_METRICS
 from tensoracle_cli.comparison.rows import ALWAYS_UP_TO, Block, RowFigures, blocks_of, row_length
 from tensoracle_cli.declaration import format_shape
@@ -58,10 +60,6 @@ def as_dict(figures: OutputComparison) -> dict[str, Any]:
     return {name: getattr(figures, name) for name in (*names, *(metric.figure for metric in ROW_METRICS))}
 
 
-def fits(mask: tuple[int, ...], shape: tuple[int, ...]) -> bool:
-    return shape[: len(mask)] == mask
-
-
 class Accumulator:
     """Takes any number of array pairs, each in any number of chunks."""
 
@@ -73,10 +71,12 @@ class Accumulator:
         histogram: bool = False,
         allow_inf: bool = False,
         rows: bool | None = False,
+        lost_parts: bool = False,
     ) -> None:
         """`rows`: whether to take the row metrics. With None they are taken unless an array is large."""
         self._allow_inf, self._must_take_rows = allow_inf, rows
         self.rows = None if rows is False else RowFigures()
+        self.lost_parts = LostParts() if lost_parts else None
         self.masked_count = 0
         self._has_tolerance = atol is not None or rtol is not None
         self._atol = 0.0 if atol is None else checked_limit("atol", atol)
@@ -102,7 +102,7 @@ class Accumulator:
 
     def add_arrays(self, candidate: Array, reference: Array, mask: Array | None = None) -> None:
         self.begin(reference.shape)
-        if self.rows or mask is not None:
+        if self.rows or self.lost_parts or mask is not None:
             self.add_blocks(blocks_of(widen(candidate), widen(reference)), mask)
         else:
             self.add(widen(candidate).reshape(-1), widen(reference).reshape(-1))
@@ -118,6 +118,9 @@ class Accumulator:
             flat = [each.reshape(-1) if kept is None else each[kept] for each in (ours, theirs, positions)]
             self.masked_count += ours.size - flat[0].size
             self.add(flat[0], flat[1], partial(np.take, flat[2]))
+            if self.lost_parts:
+                with np.errstate(all="ignore"):
+                    self.lost_parts.add(block, length, kept)
             if self.rows:
                 agreed = np.isinf(ours) & (ours == theirs) if self._allow_inf else None
                 with np.errstate(all="ignore"):
@@ -287,7 +290,7 @@ def compare_outputs(
             raise InputError(f"the {side} contains {array.dtype} values, not real numbers")
     if problem := shape_problem(ours.shape, theirs.shape):
         raise InputError(problem)
-    kept = None if mask is None else np.asarray(mask) != 0
+    kept = None if mask is None else kept_positions(widen(np.asarray(mask)), "the mask")
     if kept is not None and not fits(kept.shape, ours.shape):
         raise InputError(
             f"a mask of shape {format_shape(kept.shape)} does not fit arrays of {format_shape(ours.shape)}"

@@ -9,7 +9,7 @@ from typing import Any
 from tensoracle_cli.comparison.limits import checked_limit
 from tensoracle_cli.comparison.row_metrics import ROW_METRICS
 from tensoracle_cli.comparison.verdict import Verdict
-from tensoracle_cli.errors import InputError
+from tensoracle_cli.errors import InputError, UnsupportedError
 from tensoracle_cli.files import read_text
 
 MAX_BYTES = 64 << 20
@@ -40,6 +40,12 @@ class Earlier:
                 f"{self.path} is from {what}, so the two cannot be compared",
                 hint="Run the old model on this, with --json, for a new baseline.",
             )
+
+    def nothing_in_common(self) -> UnsupportedError:
+        return UnsupportedError(
+            f"{self.path} has none of the precisions and outputs that were run",
+            hint="Run the old model at these precisions, with --json, for a new baseline.",
+        )
 
     def at(self, *keys: str) -> Any:
         found: Any = self.report

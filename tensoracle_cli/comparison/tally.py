@@ -1,7 +1,8 @@
 """Each output's verdict over any number of samples, of which only one is held at a time."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import repeat
 from typing import NamedTuple
 
@@ -10,10 +11,10 @@ import numpy as np
 from tensoracle_cli.arrays import Array
 from tensoracle_cli.comparison import streaming
 from tensoracle_cli.comparison.limits import Limit, Limits
-from tensoracle_cli.comparison.metrics import Accumulator, fits, shape_problem
+from tensoracle_cli.comparison.masks import coverage, kept_positions
+from tensoracle_cli.comparison.metrics import Accumulator, shape_problem
 from tensoracle_cli.comparison.verdict import Verdict, judge, missing_problem, pair_names, unpaired
-from tensoracle_cli.declaration import format_shape
-from tensoracle_cli.errors import InputError, listing
+from tensoracle_cli.errors import InputError
 from tensoracle_cli.tensors.stored import StoredTensor
 
 Values = Array | StoredTensor
@@ -23,9 +24,15 @@ def _no_mask(name: str) -> Array:
     raise InputError(f"there is no mask {name!r}")
 
 
+def _not_known(mask: str, output: str) -> None:
+    return None
+
+
 class Sample(NamedTuple):
     name: str | None = None  # None where there is only one.
     mask: Callable[[str], Array] = _no_mask
+    # Whether a mask's axes are an output's leading ones, by their names. None where nothing tells.
+    shares_axes: Callable[[str, str], bool | None] = _not_known
 
 
 @dataclass
@@ -35,6 +42,7 @@ class _Output:
     problem: str | None = None
     worst: tuple[tuple[bool, float], str, Verdict] | None = None
     failed: list[str] = field(default_factory=list)
+    mask_is_doubtful: bool = False
 
 
 class Tally:
@@ -67,32 +75,37 @@ class Tally:
     def _output(self, name: str) -> _Output:
         if name not in self._outputs:
             limit = self._limits.of(self._precision, name)
-            self._outputs[name] = _Output(limit, self._accumulator(limit, self._histogram))
+            self._outputs[name] = _Output(limit, self._accumulator(limit, is_pooled=True))
         return self._outputs[name]
 
-    def _accumulator(self, limit: Limit, histogram: bool) -> Accumulator:
+    def _accumulator(self, limit: Limit, *, is_pooled: bool) -> Accumulator:
         rows = True if limit.rows else None if self._rows else False
-        return Accumulator(limit.atol, limit.rtol, histogram=histogram, allow_inf=bool(limit.allow_inf), rows=rows)
+        return Accumulator(
+            limit.atol,
+            limit.rtol,
+            histogram=is_pooled and self._histogram,
+            allow_inf=bool(limit.allow_inf),
+            rows=rows,
+            lost_parts=is_pooled and bool(limit),
+        )
 
     def _masks(self, shapes: Mapping[str, tuple[int, ...]], sample: Sample) -> dict[str, Array]:
         named = {name: self._limits.of(self._precision, name).mask for name in shapes}
         found: dict[str, Array] = {}
         for mask_name in dict.fromkeys(filter(None, named.values())):
-            mask, outputs = sample.mask(mask_name) != 0, [name for name in named if named[name] == mask_name]
-            if not (fitting := [name for name in outputs if fits(mask.shape, shapes[name])]):
-                tried = listing(f"{name} ({format_shape(shapes[name])})" for name in outputs)
-                raise InputError(
-                    f"the mask {mask_name!r} has shape {format_shape(mask.shape)}, which fits no output: {tried}",
-                    hint="A mask applies to each output whose leading axes have its shape.",
-                )
-            found |= dict.fromkeys(fitting, mask)
+            mask = kept_positions(sample.mask(mask_name), f"the mask {mask_name!r}")
+            outputs = {name: shape for name, shape in shapes.items() if named[name] == mask_name}
+            covered = coverage(mask_name, mask.shape, outputs, partial(sample.shares_axes, mask_name))
+            found |= dict.fromkeys(covered.masked, mask)
+            for name in covered.doubtful:
+                self._output(name).mask_is_doubtful = True
         return found
 
     def _add(self, output: _Output, ours: Values, theirs: Values, mask: Array | None, sample: str | None) -> None:
         _feed(output.pooled, ours, theirs, mask)
         if sample is None:
             return
-        _feed(alone := self._accumulator(output.limit, False), ours, theirs, mask)
+        _feed(alone := self._accumulator(output.limit, is_pooled=False), ours, theirs, mask)
         verdict = judge(alone, output.limit)
         output.failed += [sample] if verdict.problems else []
         rank = (bool(verdict.problems), verdict.severity)
@@ -105,6 +118,7 @@ class Tally:
         if name in self.unreferenced:  # Other samples have it, so it was meant to be judged.
             return unpaired(f"the reference for {self.unreferenced[name]} lacks it", output.limit)
         pooled = judge(output.pooled, output.limit)
+        pooled = replace(pooled, notes=tuple(_notes(name, output, pooled)))
         if output.worst is None:
             return pooled
         _, sample, alone = output.worst
@@ -114,6 +128,17 @@ class Tally:
         others = f" (and {len(output.failed) - 1} more)" if len(output.failed) > 1 else ""
         problems = tuple(f"in {sample}{others}, {problem}" for problem in alone.problems)
         return replace(pooled, problems=problems, would_pass=alone.would_pass)
+
+
+def _notes(name: str, output: _Output, verdict: Verdict) -> Iterator[str]:
+    if output.mask_is_doubtful:
+        yield (
+            "it was left unmasked, as the mask would cover its last axis, which may have that size by chance; "
+            f"to mask it, give `compare` --mask {name}=FILE"
+        )
+    lost_parts = output.pooled.lost_parts
+    if verdict.passed and lost_parts and (note := lost_parts.note(output.limit)):
+        yield note
 
 
 def has_nonfinite(values: Array, limit: Limit) -> bool:

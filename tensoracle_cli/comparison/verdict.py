@@ -23,6 +23,7 @@ class Verdict:
     worst_sample: str | None = None
     of_worst_sample: "Verdict | None" = None
     failed_samples: tuple[str, ...] = ()  # Those that would fail alone.
+    notes: tuple[str, ...] = ()
 
     @property
     def passed(self) -> bool | None:

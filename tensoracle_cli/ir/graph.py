@@ -35,6 +35,7 @@ class Node:
     sums: str | None = None
     also_serves: tuple[int, ...] = ()  # The indices of further layers, where a pass has joined several.
     module: str | None = None  # The PyTorch module, where an ONNX file tells. Rules match it as they do the name.
+    needs_exact_inputs: bool = False  # A pass has added it, and what it reads must be computed in fp32.
 
     @cached_property
     def reads(self) -> list[int]:

@@ -12,6 +12,7 @@ import numpy as np
 
 from tensoracle_cli.arrays import Array, numpy_dtype
 from tensoracle_cli.deferred import narrowed
+from tensoracle_cli.dtypes import LARGEST
 from tensoracle_cli.ir.graph import Graph, Node, Tensor, live_nodes
 from tensoracle_cli.ir.operators import Activation, Binary, Op, Reduction, Unary
 from tensoracle_cli.ir.precision import Blocks
@@ -64,6 +65,10 @@ class Rewriter:
         self._added[first] = replace(self._added[first], outputs=(*self._added[first].outputs, number))
         return number
 
+    def mark_inputs_exact(self, made: int) -> None:
+        """Keep in fp32 the layers that feed the one which was just added to make this tensor."""
+        self._added[made] = replace(self._added[made], needs_exact_inputs=True)
+
     def repeat(self, node: Node, inputs: Sequence[int | None], shape: Shape) -> int:
         """The same layer under the same name, for another value. The first must be left with no reader."""
         number = self.add(node, "again", node.op, inputs, Tensor(self.tensors[node.outputs[0]].dtype, shape))
@@ -102,6 +107,9 @@ class Builder:
         return self._rewriter.add(self.node, role, op, inputs, Tensor(dtype, tuple(sizes)), **attrs)
 
     def constant(self, role: str, values: Any, dtype: str) -> int:
+        if dtype in LARGEST:
+            wide = np.asarray(values, np.float32)
+            return self.narrowed(role, wide.shape, lambda: wide, dtype)
         array = np.asarray(values).astype(numpy_dtype(dtype), order="C", copy=False)
         weights = array.reshape(-1) if array.size else None
         return self.add(role, Op.CONSTANT, (), dtype, array.shape, shape=array.shape, weights=weights)
@@ -117,6 +125,12 @@ class Builder:
     def binary(self, role: str, function: Binary, a: int, b: int) -> int:
         shape = _broadcast(self.shape(a), self.shape(b))
         return self.add(role, Op.ELEMENTWISE, [a, b], self.dtype(a), shape, op=function.name)
+
+    def exact_difference(self, role: str, a: int, b: int) -> int:
+        """a - b, where both are computed in fp32 whatever the precision."""
+        made = self.binary(role, Binary.SUB, a, b)
+        self._rewriter.mark_inputs_exact(made)
+        return made
 
     def compare(self, role: str, function: Binary, a: int, b: int) -> int:
         return self.add(

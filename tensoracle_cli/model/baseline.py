@@ -5,7 +5,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
+
+import numpy as np
 
 from tensoracle_cli import activity
 from tensoracle_cli.arrays import Array
@@ -20,6 +22,7 @@ from tensoracle_cli.model.definition import TypedBy
 from tensoracle_cli.model.model import Model, Variant
 from tensoracle_cli.model.samples import Data, generated
 from tensoracle_cli.model.source import Source
+from tensoracle_cli.oracle.axes.tracing import Axes
 from tensoracle_cli.oracle.evaluate import Oracle
 from tensoracle_cli.oracle.pairing import Pairing
 from tensoracle_cli.oracle.rewrites import widened
@@ -33,6 +36,15 @@ Outputs = Iterable[Mapping[str, Array]]  # One for each batch. It may be gone th
 References = Iterable[Mapping[str, Values]]
 
 HARMLESS_OVERFLOW = 1e-3  # Relative L2 change of the outputs. A mask that reaches -inf changes nothing.
+
+
+class NonFinite(NamedTuple):
+    output: str
+    samples: Sequence[str]  # Empty where the data is one batch.
+
+    def __str__(self) -> str:
+        where = f" in {listing(self.samples, 3)}" if self.samples else ""
+        return f"{self.output}: it has non-finite values{where}"
 
 
 class Baseline:
@@ -52,6 +64,8 @@ class Baseline:
         self.is_as_written = self.plain.definition.typed_by is TypedBy.AUTHOR
         self.is_generated = not data and bool(self.plain.graph.inputs)
         self._known_repeatable = self.plain.definition.typed_by is not TypedBy.RECIPE
+        for warning in self.plain.definition.warnings:
+            listener.warn(warning)
 
     @cached_property
     def graph(self) -> Graph:
@@ -62,6 +76,15 @@ class Baseline:
         other = copy.copy(self)
         other.data = data
         vars(other).pop("exact", None)
+        return other
+
+    def on_samples(self, indices: Sequence[int]) -> "Baseline":
+        """The same model, on some of the samples. Where fp32 has been evaluated, that is not done again."""
+        if len(indices) >= len(self.data.batches):
+            return self
+        other = self.on(self.data.select(indices))
+        if "exact" in vars(self):
+            other.exact = Spool(outputs for index, outputs in enumerate(self.exact) if index in indices)
         return other
 
     def with_fitted(self, scales: Path) -> "Baseline":
@@ -82,7 +105,7 @@ class Baseline:
     def batches(self) -> Iterator[dict[str, Array]]:
         io, profile = self.plain.graph.io, self.plain.definition.shapes.profile
         values = self.model.source.values
-        return iter([generated(io, profile, values)]) if self.is_generated else self.data.arrays(io, profile, values)
+        return iter([generated(io, profile, values)]) if self.is_generated else self.data.arrays(io, profile)
 
     def batch(self, index: int) -> dict[str, Array]:
         return next(islice(self.batches(), index, None))
@@ -111,8 +134,18 @@ class Baseline:
             return next(self.batches())[name] if self.is_generated else self.data.load(index, name, self.graph.inputs)
 
         names = self.data.names if self.data.from_samples else [None]
-        samples = [Sample(name, partial(mask, index)) for index, name in enumerate(names)]
+        samples = [Sample(name, partial(mask, index), self.shares_axes) for index, name in enumerate(names)]
         return tally(outputs, against, limits, str(precision), samples)
+
+    @cached_property
+    def axes(self) -> Axes:
+        return Axes(self.graph)
+
+    def shares_axes(self, mask: str, output: str) -> bool | None:
+        """Whether an output's leading axes are those of the input `mask`. None where the graph does not tell."""
+        if output not in self.graph.outputs:
+            return None
+        return self.axes.are_positions_of(self.graph.inputs[mask], self.axes.of(self.graph.outputs[output]))
 
     def require_mask(self, name: str | None) -> None:
         if name is not None and name not in self.graph.inputs:
@@ -132,11 +165,25 @@ class Baseline:
         """The oracle's fp32."""
         return self.evaluate(Oracle(self.graph))
 
-    def overflow_matters(self, graph: Graph, rounding: str, outputs: Outputs) -> bool:
-        """Whether the outputs would be others if the narrow types had no largest value."""
-        verdicts = tally(outputs, self.evaluate(Oracle(graph, rounding, bounded=False)))
+    def overflow_matters(
+        self, graph: Graph, rounding: str, outputs: Outputs, limits: Limits, precision: AnyPrecision
+    ) -> bool:
+        """Whether the outputs, less any padding, would be others if the narrow types had no largest value."""
+        unbounded = self.evaluate(Oracle(graph, rounding, bounded=False))
+        verdicts = self.tally(outputs, unbounded, limits.without_bounds(allow_inf=True), precision)
         errors = [verdict.comparison.relative_l2_error for verdict in verdicts.values()]
         return any(error is None or error > HARMLESS_OVERFLOW for error in errors)
+
+    def nonfinite_outputs(self, limits: Limits) -> list[NonFinite]:
+        """The outputs of fp32 that are not finite, apart from what the limits mask or allow."""
+        if all(np.isfinite(array).all() for outputs in self.exact for array in outputs.values()):
+            return []
+        verdicts = self.tally(self.exact, self.exact, limits.without_bounds(), FP32)
+        return [
+            NonFinite(name, verdict.failed_samples)
+            for name, verdict in verdicts.items()
+            if verdict.comparison.reference_nonfinite_count
+        ]
 
     def references(self, path: Path) -> list[dict[str, StoredTensor]]:
         """A file for --input; for --samples, a folder with a file of the same name for each batch."""

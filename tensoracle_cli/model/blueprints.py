@@ -33,7 +33,9 @@ class Blueprint:
         self.reading, self.warnings = definition.reading, variant.warnings
         if request.record() != asked or self.reading.files_changed():
             raise changed_underway()
-        ranges = dict(source.values if source else {})
+        ranges = {
+            name: each for name, each in (source.values if source else {}).items() if name in variant.graph.inputs
+        }
         unranged = [name for name in definition.shape_inputs if name not in ranges]
         values = values_from_data(definition.graph, unranged, request.data or Data())
         ranges |= {name: ValueRange(*[tuple(each)] * 3) for name, each in values.items()}

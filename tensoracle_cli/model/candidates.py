@@ -1,6 +1,6 @@
 """Taking one precision as near to the limits as it will go: as it is, then fitted, then with few layers widened."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -56,9 +56,12 @@ class Candidate:
 
 
 class Trier:
-    def __init__(self, baseline: Baseline, limits: Limits, rounding: str, folder: Path, clock: Clock) -> None:
+    def __init__(
+        self, baseline: Baseline, parts: Sequence[Baseline], limits: Limits, rounding: str, folder: Path, clock: Clock
+    ) -> None:
         self._plain, self._limits, self._rounding, self._folder, self._clock = baseline, limits, rounding, folder, clock
-        self._seen, self._unseen = map(baseline.on, baseline.data.split())
+        self._seen, self._unseen = parts
+        self._fits: dict[Format, Baseline] = {}  # A fit serves its format with any float around it.
         self._policies: dict[AnyPrecision, Rules] = {}  # Of those that have passed.
         self._by_passes = baseline.plain.definition.typed_by is TypedBy.PASSES
 
@@ -157,13 +160,19 @@ class Trier:
         return passed
 
     def _fitted(self, candidate: Candidate, format: Format) -> Baseline:
+        path = self._folder / f"{format.name}.safetensors"
+        if format not in self._fits:
+            self._fit(format, path)
+            self._fits[format] = self._plain.with_fitted(path)
+        candidate.scales = path
+        return self._fits[format]
+
+    def _fit(self, format: Format, path: Path) -> None:
         seen, graph = self._seen, self._plain.graph
         products = [product for product in products_of(graph).values() if not product.obstacle]
         mask = next(iter(self._limits.masks), None)  # It may fit the outputs and no matmul.
-        observer = Observer(graph, seen.batches, len(seen.data.batches), mask, self._clock, mask_has_fitted=True)
+        observer = Observer(graph, seen.batches, seen.data.names, mask, self._clock, mask_has_fitted=True)
         wanted = Wanted(graph, Precision(format), seen.model.rules)
         kept = {product.node for product in products if wanted.of(product.node).format is None}
-        found, path = by_fitting(observer, products, [format], kept), self._folder / f"{format.name}.safetensors"
+        found = by_fitting(observer, products, [format], kept)
         write_scales(path, found.entries, seen.plain.definition.made_for, "fit", found.digests)
-        candidate.scales = path
-        return self._plain.with_fitted(path)

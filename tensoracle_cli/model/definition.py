@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cached_property
 
+from tensoracle_cli.arrays import Array
 from tensoracle_cli.cache.reads import Reading
-from tensoracle_cli.declaration import BuilderSettings, Shape
-from tensoracle_cli.errors import InputError
+from tensoracle_cli.declaration import BuilderSettings, Shape, format_shape
+from tensoracle_cli.errors import InputError, listing
 from tensoracle_cli.ir.graph import Graph
 from tensoracle_cli.model.shapes import Shapes
 from tensoracle_cli.network import fingerprint
@@ -35,6 +36,8 @@ class Definition:
     read_again: Callable[[], Readback]
     reading: Reading = field(default_factory=Reading)
     doubts: Sequence[str] = ()  # Where the network is known not to be what its ONNX file says.
+    warnings: Sequence[str] = ()  # Of the source itself, at any precision.
+    fixed_inputs: Mapping[str, Array] = field(default_factory=dict)  # --values has made constants of them.
     output_axes: Mapping[tuple[str, int], str] = field(default_factory=dict)  # Their names in that file.
 
     def __post_init__(self) -> None:
@@ -62,6 +65,16 @@ class Definition:
 
     def shapes_at(self, inputs: Mapping[str, Shape]) -> dict[int, Shape]:
         return self._unchanged_network().shapes_at(inputs)
+
+    def require_runnable_optimum(self) -> None:
+        """TensorRT refuses a profile whose optimal shapes do not go together, and says so only in a build."""
+        optimum = {name: shape.opt for name, shape in self.shapes.profile.items()}
+        if problem := self._unchanged_network().shape_problem(optimum):
+            shapes = listing(f"{name} {format_shape(shape)}" for name, shape in optimum.items())
+            raise InputError(
+                f"the network cannot take the profile's optimal shapes together ({shapes}): {problem}",
+                hint="In --shape NAME=MIN:OPT:MAX, make each OPT the shape that the input has in one real sample.",
+            )
 
     def require_repeatable(self) -> Readback:
         again = self.read_again()

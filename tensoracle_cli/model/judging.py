@@ -8,7 +8,7 @@ from tensoracle_cli import activity
 from tensoracle_cli.comparison import soundness
 from tensoracle_cli.comparison.limits import Limits
 from tensoracle_cli.comparison.regression import Change
-from tensoracle_cli.comparison.tally import has_nonfinite, tally
+from tensoracle_cli.comparison.tally import tally
 from tensoracle_cli.comparison.verdict import Verdict, overall
 from tensoracle_cli.errors import (
     BuildError,
@@ -25,12 +25,14 @@ from tensoracle_cli.model.baseline import Baseline, Outputs, References
 from tensoracle_cli.model.cached_plans import obtain
 from tensoracle_cli.model.engines import Engine, running
 from tensoracle_cli.model.model import Model, Variant
+from tensoracle_cli.model.pass_faults import PassFault, find_pass_fault
 from tensoracle_cli.model.plan_requests import request_for_variant
 from tensoracle_cli.model.source import Device
 from tensoracle_cli.oracle.evaluate import ROUNDINGS, Oracle
 from tensoracle_cli.oracle.noise import NoisyOracle
 from tensoracle_cli.oracle.rewrites import with_wide_sums
 from tensoracle_cli.passes.arithmetic import Shares
+from tensoracle_cli.passes.placement import Placement
 
 _LARGEST_BASELINE_PLAN = 4 << 30  # Bytes of fp32 weights. The oracle gives the same baseline, to about 1e-6.
 
@@ -47,6 +49,7 @@ class Row:
     error: TensoracleError | None = None  # What kept a precision that was needed from being judged.
     shares: Shares = field(default_factory=Shares)
     by_passes: bool = False
+    pass_fault: PassFault | None = None
     changes: list[Change] = field(default_factory=list)  # Since an earlier result.
 
     @property
@@ -157,7 +160,8 @@ class Judge:
             target.require(variant.needs)
         if self._on_gpu and not room.can_build(variant.graph):  # Before the oracle's work. A cached plan will do.
             obtain(request_for_variant(model, variant), self._baseline.listener)
-        row.precision, row.notes, row.shares = variant.precision, list(variant.warnings), model.shares(variant)
+        row.precision, row.shares = variant.precision, model.shares(variant)
+        row.notes = [note for note in variant.warnings if note not in variant.definition.warnings]
         if variant.definition.doubts and not self._references:  # The baseline is as wrong as the engine.
             row.notes = [note for note in row.notes if note not in variant.definition.doubts]
             row.defects += variant.definition.doubts
@@ -170,6 +174,15 @@ class Judge:
             row.notes.append(f"nothing is predicted, and the engine is not compared with the oracle: {error.message}")
         if self._on_gpu:
             self._measure(row, model, variant, roundings)
+        if row.passed is False and row.predicted and variant.placement:
+            self._look_for_pass_fault(row, variant.placement)
+
+    def _look_for_pass_fault(self, row: Row, placement: Placement) -> None:
+        failed = [verdict.worst_sample for verdict in row.judged.values() if verdict.problems and verdict.worst_sample]
+        worst = self._baseline.data.names.index(failed[0]) if failed else 0
+        row.pass_fault = find_pass_fault(self._baseline.on_samples([worst]), placement, self._limits)
+        if row.pass_fault:
+            row.defects.append(str(row.pass_fault))
 
     def _predict(self, row: Row, variant: Variant) -> list[Outputs]:
         """Returns the outputs under each rounding that the engine is to be compared with."""
@@ -178,15 +191,17 @@ class Judge:
             if self._references:
                 row.predicted = baseline.tally(exact, self._references, self._limits, FP32)
             else:
-                row.defects += self._nonfinite(exact)
+                row.defects += [str(each) for each in baseline.nonfinite_outputs(self._limits)]
             return []
         oracle = Oracle(variant.graph, self._rounding)
         outputs, overflow = baseline.evaluate(oracle), oracle.first_overflow()
         del oracle  # The next oracle needs the room that its constants take.
         row.predicted = baseline.tally(outputs, self._references or exact, self._limits, row.precision)
         if overflow:
-            matters = baseline.overflow_matters(variant.graph, self._rounding, outputs)
-            (row.defects if matters else row.notes).append(overflow)
+            if baseline.overflow_matters(variant.graph, self._rounding, outputs, self._limits, row.precision):
+                row.defects.append(overflow)
+            else:
+                row.notes.append(f"{overflow}, which is harmless: it does not change the outputs")
         if not (self._on_gpu and variant.graph.narrow_arithmetic):
             return [outputs]
         others = [(variant.graph, name) for name in ROUNDINGS if name != self._rounding]
@@ -217,11 +232,3 @@ class Judge:
         built = obtain(request_for_variant(model, variant), self._baseline.listener, load=True)
         with running(variant.precision), Engine(built, model.target) as engine:
             return self._baseline.outputs_of(engine.run)
-
-    def _nonfinite(self, outputs: Outputs) -> list[str]:
-        data, found = self._baseline.data, {}
-        for index, batch in enumerate(outputs):
-            for name, array in batch.items():
-                if name not in found and has_nonfinite(array, self._limits.of(str(FP32), name)):
-                    found[name] = f" in {data.names[index]}" if data.from_samples else ""
-        return [f"{name}: it has non-finite values{where}" for name, where in found.items()]

@@ -96,7 +96,7 @@ class Model:
         """With no precision it is the network as it comes."""
         definition = self._reader.definition(precision or FP32, widened=self.widens(precision))
         variant = self._variant(definition, precision, need_shapes)
-        return replace(variant, warnings=[*definition.doubts, *variant.warnings]) if definition.doubts else variant
+        return replace(variant, warnings=[*definition.doubts, *definition.warnings, *variant.warnings])
 
     def widens(self, precision: AnyPrecision | None) -> bool:
         """Whether this is an ONNX file with narrow types of its own, which this precision is to replace."""
@@ -109,14 +109,17 @@ class Model:
         if written.typed_by is not TypedBy.AUTHOR:
             return False
         source, held_types = self.source, written.graph.narrow_types
-        is_steered = self._always_widens or source.weights or self.rules or source.sums is not Float.FP32
+        is_steered = (
+            self._always_widens or source.weights or source.policy or self.rules or source.sums is not Float.FP32
+        )
         parts = str(precision).split("-")
         return bool(is_steered) or held_types[-1:] != parts[:1] or not set(parts) <= set(held_types)
 
     def _variant(self, definition: Definition, precision: AnyPrecision | None, need_shapes: bool) -> Variant:
         if need_shapes:
             definition.shapes.require_all(definition.graph)
-        require_shape_inputs(self.source.values, definition.graph, definition.shape_inputs)
+        ranges = {name: each for name, each in self.source.values.items() if name not in definition.fixed_inputs}
+        require_shape_inputs(ranges, definition.graph, definition.shape_inputs)
         if definition.typed_by is not TypedBy.PASSES:
             if self.source.keep or self.source.policy:
                 raise InputError(f"{definition.name} places its own types, so --keep and --policy do not apply")
@@ -130,10 +133,31 @@ class Model:
             raise InputError(f"unknown precision {precision.name!r}", hint=f"The precisions are: {precision_names()}.")
         warnings = self._policy_warnings(definition, precision)
         scales = Scales(self._reader.weights, lambda: definition.made_for)
-        placement = decide(definition.graph, replace(precision, sums=self.source.sums), self.rules, scales)
+        branches = self.branch_advice(definition)
+        try:
+            placement = decide(definition.graph, replace(precision, sums=self.source.sums), self.rules, scales)
+        except PrecisionUnavailableError as error:
+            error.hint = branches or error.hint
+            raise
+        if branches:
+            warnings.append(branches.removesuffix("."))
         room.require_for_codes(placement)
         warnings += [*placement.warnings, *scales.warnings()]
         return Variant(definition, precision, warnings, placement)
+
+    def branch_advice(self, definition: Definition) -> str | None:
+        """How to reach the products of an ONNX file that lie under an If which one input decides."""
+        graph = definition.graph
+        scopes = {scope for node in products_of(graph) for scope in graph.scopes[node]} if self.source.is_onnx else ()
+        for node in graph.nodes:
+            if node.op is not Op.CONDITION or node.scope not in scopes:
+                continue
+            read = {tensor for each in (node, *graph.ancestors(node.reads)) for tensor in each.reads}
+            deciding = [name for name, tensor in graph.inputs.items() if tensor in read]
+            if len(deciding) == 1 and set(graph.io.inputs[deciding[0]].shape) <= {1}:
+                flags = f"--values {deciding[0]}=0 or --values {deciding[0]}=1"
+                return f"Layers under an If stay in fp32. {flags} takes one branch as a model of its own."
+        return None
 
     def require_rules_match(self, definition: Definition) -> None:
         """A rule that names no layer is the fault of no one precision."""

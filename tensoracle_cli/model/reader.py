@@ -1,7 +1,7 @@
 """Reading a source into a Definition, no more often than it has to be."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING, NamedTuple
 from tensoracle_cli import activity, guard
 from tensoracle_cli.cache.reads import Reading, state_of
 from tensoracle_cli.declaration import EngineBuild, EngineIO, require_io
+from tensoracle_cli.dtypes import is_float
 from tensoracle_cli.engine.target import Target
+from tensoracle_cli.errors import listing
 from tensoracle_cli.frontends import recipe
 from tensoracle_cli.frontends.tracking import Tracker
 from tensoracle_cli.ir.precision import FP32, AnyPrecision
@@ -29,6 +31,8 @@ from tensoracle_cli.tensors.weights import Weights
 if TYPE_CHECKING:
     from tensoracle_cli.frontends.onnx_in.parsing import Prepared
 
+# Scales that the passes read, and tables that a model computes from its config.
+_NOT_WEIGHTS = ("input_scale", "weight_scale", "inv_freq", "masked_bias")
 _PARSER_CRASH = "Export it at another opset, or with its functions inlined. The other TensorRT library may parse it."
 
 
@@ -38,6 +42,7 @@ class _Result(NamedTuple):
     declaration: EngineBuild = EngineBuild()
     io: EngineIO | None = None
     onnx: "Prepared | None" = None
+    warnings: Sequence[str] = ()
 
 
 class Reader:
@@ -73,7 +78,7 @@ class Reader:
         """
         if widened in self._kept and (self._own_precisions is None or precision == FP32):
             return self._kept[widened]
-        readback, reading, declaration, io, onnx = self._read(precision, widened)
+        readback, reading, declaration, io, onnx, warnings = self._read(precision, widened)
         graph = with_sums_marked(readback.graph) if onnx else readback.graph
         shapes = resolve_shapes(graph, self._source.shapes, declaration.inputs, self._data)
         audit.require_fp32_edges(graph)
@@ -90,6 +95,8 @@ class Reader:
             read_again=lambda: self._read(precision, widened).readback,
             reading=reading,
             doubts=onnx.doubts if onnx else (),
+            warnings=warnings,
+            fixed_inputs=onnx.fixed_inputs if onnx else {},
             output_axes=onnx.output_axes if onnx else {},
         )
         if self._own_precisions is None or precision == FP32:
@@ -108,7 +115,7 @@ class Reader:
         from tensoracle_cli.frontends.onnx_in import parsing
 
         if widened not in self._prepared:
-            model = parsing.prepare(self._source.recipe, widened=widened)
+            model = parsing.prepare(self._source.recipe, widened=widened, values=self._source.values)
             external = Reading({("file", str(path)): state_of("file", str(path)) for path in model.external})
             self._prepared[widened] = model, external
         model, external = self._prepared[widened]
@@ -118,17 +125,35 @@ class Reader:
 
     def _run(self, precision: AnyPrecision) -> _Result:
         network = Network(self._loaded, self._recognizer.deferred)
-        with self._recipe(network, precision) as (loaded, tracker):
+        with self._recipe(network, precision) as (loaded, tracker, weights):
             loaded.define(network, next(iter(self.weights.paths), None), precision, self._source.settings)
         guard.require_claims_unread()
         declared = loaded.declared()
-        return _Result(Readback(network), tracker.reading(), *declared)
+        return _Result(
+            Readback(network), tracker.reading(), *declared, warnings=_unread_tensors(self._source.recipe, weights)
+        )
 
     @contextmanager
-    def _recipe(self, network: Network, precision: AnyPrecision) -> Iterator[tuple[recipe.Recipe, Tracker]]:
+    def _recipe(self, network: Network, precision: AnyPrecision) -> Iterator[tuple[recipe.Recipe, Tracker, Weights]]:
         tracker = Tracker(self._source.recipe, self._named_files)
         # Fitted scales go with smoothing and codes, which only the passes apply.
         weights = Weights(self.weights.paths, lambda file: not holds_codes(file))
         with recipe.running(self._source.recipe, tracker, weights, network, precision) as loaded:
             self._has_loaded, self._own_precisions = True, loaded.precisions
-            yield loaded, tracker
+            yield loaded, tracker, weights
+
+
+def _unread_tensors(path: Path, weights: Weights) -> list[str]:
+    """A warning where a checkpoint holds more than the recipe has used, such as a task's head or a rotation."""
+    if not weights.read:  # The recipe reads its files by other means, or not at all.
+        return []
+    unread = [
+        name
+        for name, tensor in weights.stored.items()
+        if name not in weights.read and is_float(tensor.dtype) and not name.endswith(_NOT_WEIGHTS)
+    ]
+    if not unread:
+        return []
+    return [
+        f"{path.name} never read these tensors, so its network may not be the checkpoint's model: {listing(unread)}"
+    ]

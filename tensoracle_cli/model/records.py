@@ -18,17 +18,17 @@ class Record:
     digests: dict[str, str]
 
 
+def digest_of_arrays(arrays: Mapping[str, Array]) -> str:
+    """It goes by their values, so the same arrays saved again have the same digest."""
+    described = {}
+    for name, array in arrays.items():
+        content = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+        described[name] = [array.dtype.name, array.shape, digest.of_bytes(content)]
+    return digest.of_json(described)
+
+
 def record_of(command: str, model: Model, data: Iterable[Mapping[str, Array]], masks: Iterable[str] = ()) -> Record:
-    """The data goes by its values, so the same arrays saved again are the same data."""
-
-    def of_array(array: Array) -> list[object]:
-        return [
-            array.dtype.name,
-            array.shape,
-            digest.of_bytes(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data),
-        ]
-
-    arrays = [digest.of_json({name: of_array(array) for name, array in sample.items()}) for sample in data]
+    arrays = list(map(digest_of_arrays, data))
     shaping = [model.file_digests, model.source.settings, list(map(str, model.rules)), str(model.source.sums)]
     return Record(
         command,

@@ -1,8 +1,8 @@
 """Input data: which array of which file is for which input."""
 
 import os
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -28,6 +28,7 @@ class Data:
 
     batches: Sequence[Batch] = ()
     from_samples: bool = False
+    values: Ranges = field(default_factory=dict)  # From --values. The batches must keep within them.
 
     def __bool__(self) -> bool:
         return bool(self.batches)
@@ -39,60 +40,75 @@ class Data:
     def names(self) -> list[str]:
         return [batch[0][1].path.name for batch in self.batches]
 
-    def split(self) -> tuple["Data", "Data"]:
-        """Those to fit and tune on, and every third to judge on."""
-        judged = range(min(2, len(self.batches) - 1), len(self.batches), 3)
-        parts = ([batch for at, batch in enumerate(self.batches) if (at in judged) == side] for side in (False, True))
-        return Data(next(parts), self.from_samples), Data(next(parts), self.from_samples)
+    def select(self, indices: Iterable[int]) -> "Data":
+        return replace(self, batches=[self.batches[index] for index in indices])
 
     def load(self, index: int, name: str, inputs: Collection[str]) -> Array:
         """One input of one batch, as it is stored."""
-        return _bound(self.batches[index], inputs)[name].load()
+        return self._bound(self.batches[index], inputs)[name].load()
 
     def span(self, name: str, inputs: Collection[str]) -> InputShape:
-        """The narrowest profile that takes this input in every batch."""
-        shapes = [_bound(batch, inputs)[name].shape for batch in self.batches]
+        """The narrowest profile that takes this input in every batch.
+
+        The optimum is its shape in the largest batch. The largest size of each axis might fit no batch, as with the
+        prefill and decode steps of a KV cache, and TensorRT refuses an optimum that it cannot run.
+        """
+        batches = [self._bound(batch, inputs) for batch in self.batches]
+        shapes = [tensors[name].shape for tensors in batches]
         if len(set(map(len, shapes))) > 1:
             raise InputError(f"the batches give {name!r} different ranks: {listing(map(format_shape, set(shapes)))}")
-        largest = tuple(map(max, zip(*shapes, strict=True)))
-        return InputShape(tuple(map(min, zip(*shapes, strict=True))), largest, largest)
+        largest = max(batches, key=lambda tensors: sum(tensor.size for tensor in tensors.values()))
+        by_axis = list(zip(*shapes, strict=True))
+        return InputShape(tuple(map(min, by_axis)), largest[name].shape, tuple(map(max, by_axis)))
 
     def first_values(self, name: str, inputs: Collection[str]) -> list[int]:
         return self.load(0, name, inputs).reshape(-1).tolist()
 
-    def arrays(
-        self, io: EngineIO, profile: Mapping[str, InputShape], values: Ranges | None = None
-    ) -> Iterator[dict[str, Array]]:
+    def arrays(self, io: EngineIO, profile: Mapping[str, InputShape]) -> Iterator[dict[str, Array]]:
         """One batch at a time, checked and in the network's types."""
         for batch in self.batches or [[]]:
             try:
-                given = {name: tensor.load() for name, tensor in _bound(batch, io.inputs).items()}
+                given = {name: tensor.load() for name, tensor in self._bound(batch, io.inputs).items()}
+                fixed = {name: given.pop(name) for name in self.values if name in given and name not in io.inputs}
                 arrays = conform(given, io.inputs, profile)
-                _require_within(arrays, values or {})
+                _require_within(arrays | fixed, self.values)
             except InputError as error:
                 if self.from_samples:
                     error.message = f"{batch[0][1].path}: {error.message}"
                 raise
             yield arrays
 
+    def _bound(self, batch: Batch, inputs: Collection[str]) -> dict[str, StoredTensor]:
+        """By name, and never by position. A batch may also have an input that --values has made a constant."""
+        bound: dict[str, StoredTensor] = {}
+        for asked, file in batch:
+            for name, tensor in _offered(asked, file, inputs).items():
+                if name in bound:
+                    raise InputError(f"both {bound[name].path} and {file.path} give the input {name!r}")
+                bound[name] = tensor
+        require_names([name for name in bound if name in inputs or name not in self.values], inputs)
+        return bound
+
 
 def _require_within(arrays: Mapping[str, Array], values: Ranges) -> None:
     for name, allowed in values.items():
-        if not allowed.admits(given := arrays[name].reshape(-1).tolist()):
+        if name in arrays and not allowed.admits(given := arrays[name].reshape(-1).tolist()):
             raise InputError(f"input {name!r} contains {listing(given)}, but --values gives it {allowed}")
 
 
-def open_data(inputs: Sequence[str], samples: Path | None = None, listener: Listener | None = None) -> Data:
+def open_data(
+    inputs: Sequence[str], samples: Path | None = None, listener: Listener | None = None, values: Ranges | None = None
+) -> Data:
     if samples is None:
         named = [(name, open_tensors(path, "input")) for name, path in map(split_name, inputs)]
-        return _announced(Data([named] if named else []), listener)
+        return _announced(Data([named] if named else [], values=values or {}), listener)
     if inputs:
         raise InputError("give --input or --samples, not both")
     paths, unused = list_samples(samples)
     if unused and listener:
         listener.warn(unused)
     batches: list[Batch] = [[(None, open_tensors(path, "input").unloaded("input"))] for path in paths]
-    return _announced(Data(batches, from_samples=True), listener)
+    return _announced(Data(batches, from_samples=True, values=values or {}), listener)
 
 
 def _announced(data: Data, listener: Listener | None) -> Data:
@@ -109,7 +125,7 @@ def generated(io: EngineIO, profile: Mapping[str, InputShape], values: Ranges | 
         name: random.uniform(-1, 1, profile[name].opt) if is_float(spec.dtype) else np.ones(profile[name].opt, np.int8)
         for name, spec in io.inputs.items()
     }
-    given |= {name: np.reshape(each.opt, profile[name].opt) for name, each in (values or {}).items()}
+    given |= {name: np.reshape(each.opt, profile[name].opt) for name, each in (values or {}).items() if name in given}
     return conform(given, io.inputs, profile)
 
 
@@ -123,18 +139,6 @@ def split_name(text: str) -> tuple[str | None, Path]:
         return None, Path(text)
     name, file = next((split for split in splits if os.path.exists(os.path.expanduser(split[1]))), splits[0])
     return name, Path(os.path.expanduser(file))
-
-
-def _bound(batch: Batch, inputs: Collection[str]) -> dict[str, StoredTensor]:
-    """By name, and never by position."""
-    bound: dict[str, StoredTensor] = {}
-    for asked, file in batch:
-        for name, tensor in _offered(asked, file, inputs).items():
-            if name in bound:
-                raise InputError(f"both {bound[name].path} and {file.path} give the input {name!r}")
-            bound[name] = tensor
-    require_names(bound, inputs)
-    return bound
 
 
 def _offered(asked: str | None, file: TensorFile, inputs: Collection[str]) -> Mapping[str, StoredTensor]:

@@ -28,7 +28,8 @@ class SecondOpinion:
             raise InputError(f"{NAME} runs only ONNX files", hint="`tensoracle export` writes a recipe as one.")
         with activity.step(f"running {NAME}"):
             runtime = Runtime(source.recipe)
-            self.version, self.outputs = runtime.version, baseline.outputs_of(runtime.run)
+            fixed = dict(baseline.plain.definition.fixed_inputs)
+            self.version, self.outputs = runtime.version, baseline.outputs_of(lambda batch: runtime.run(batch | fixed))
 
     def difference(self) -> tuple[str, bool] | None:
         """What to say of the sample that differs most, and whether that is more than rounding explains."""
@@ -49,7 +50,7 @@ class SecondOpinion:
 
         with activity.step(f"running {NAME} node by node"):
             runtime = Runtime(self._baseline.model.source.recipe, every_value=True)
-            theirs = runtime.run(batch)
+            theirs = runtime.run({**batch, **self._baseline.plain.definition.fixed_inputs})
         names, errors = self._baseline.plain.definition.tensor_names, dict[str, float]()
         oracle = Oracle(self._baseline.graph)
         known = ((names.get(t), oracle.constant(t)) for t in oracle.graph.constants if names.get(t) in theirs)

@@ -9,11 +9,13 @@ from tensoracle_cli.calibration.search import search
 from tensoracle_cli.clock import Clock
 from tensoracle_cli.comparison.limits import Limits
 from tensoracle_cli.comparison.verdict import Verdict, overall
+from tensoracle_cli.dtypes import LARGEST
 from tensoracle_cli.ir.graph import Node
 from tensoracle_cli.ir.precision import FP32, AnyPrecision, Precision
 from tensoracle_cli.model.baseline import Baseline
 from tensoracle_cli.model.model import Variant
 from tensoracle_cli.oracle.blame import Blame, add_blame
+from tensoracle_cli.oracle.overflowing import overflowing_layers
 from tensoracle_cli.oracle.reach import reaches
 from tensoracle_cli.oracle.reuse import Memory, ReusingOracle
 from tensoracle_cli.passes.policy import Rule, owner
@@ -67,7 +69,7 @@ class Trials:
         self._worst = baseline.data.names.index(worst) if worst else self._worst
         self._has_overflowed |= bool(oracle.first_overflow())
         if passed and oracle.first_overflow():
-            passed = not baseline.overflow_matters(graph, self._rounding, outputs)
+            passed = not baseline.overflow_matters(graph, self._rounding, outputs, limits, self.precision)
         return passed, verdicts
 
     def widen(self, base: Rules, wide: Precision, limits: Limits, budget: int, task: str) -> list[str] | None:
@@ -130,4 +132,11 @@ class Trials:
         first = next((node for node, blame in blames.items() if blame.breaks), None)
         own = {node: blame.local.relative for node, blame in blames.items()}
         found = reaches(pairing, own, batch, runs, self._clock.check)
-        return {pairing.as_written(n).name: math.inf if n is first else min(found[n].error, 1e6) for n in blames}
+        errors = {pairing.as_written(n).name: math.inf if n is first else min(found[n].error, 1e6) for n in blames}
+        if self._has_overflowed and variant.placement:
+            # Keeping the layer that overflows only moves the overflow to the next, so they all come first.
+            largest = LARGEST.get(variant.placement.precision.floats.dtype, LARGEST["float16"])
+            overflowing = overflowing_layers(self.baseline.graph, self.baseline.batches(), largest)
+            errors = {name: min(error, 1e6) for name, error in errors.items()} if overflowing else errors
+            errors |= {node.name: math.inf for node in overflowing}
+        return errors

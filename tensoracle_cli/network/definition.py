@@ -8,7 +8,7 @@ import numpy as np
 
 from tensoracle_cli.arrays import Array
 from tensoracle_cli.declaration import format_shape
-from tensoracle_cli.deferred import Deferred
+from tensoracle_cli.deferred import FEWEST, Deferred
 from tensoracle_cli.errors import InputError, Origin
 from tensoracle_cli.ir.operators import WEIGHT_ATTRIBUTES
 from tensoracle_cli.network.attributes import downcast
@@ -42,9 +42,9 @@ class Network:
         return _NetworkProxy(self, self.raw)
 
     def weights(self, array: Array | Deferred) -> Any:
-        if isinstance(array, Deferred):
+        if isinstance(array, Deferred) and array.size >= FEWEST:
             return self.reservations.reserve(array)
-        weights, data = borrowed_weights(array)
+        weights, data = borrowed_weights(np.asarray(array))
         # Memory that was read back from this network lives as long as it does. Holding it here would also make a
         # cycle, and through an array, which the garbage collector cannot see into.
         if not is_borrowed(data, self):

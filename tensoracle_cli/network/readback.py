@@ -47,6 +47,18 @@ class Readback:
             finally:
                 self._set_input_shapes(declared)
 
+    def shape_problem(self, inputs: Mapping[str, tuple[int, ...]]) -> str | None:
+        """Why the network cannot take these input shapes together, by TensorRT's own inference."""
+        declared = {name: self.graph.tensors[number].shape for name, number in self.graph.inputs.items()}
+        self.network.log.errors.clear()
+        try:
+            self._set_input_shapes(inputs)
+            is_sound = all(shape_of(self.handles[number]) is not None for number in self.graph.outputs.values())
+            reason = self.network.log.reason()
+        finally:
+            self._set_input_shapes(declared)
+        return None if is_sound else reason
+
     def label_layers(self) -> None:
         """A kernel's description has its layers' metadata, and not their names. The ONNX parser sets its own."""
         for layer in self.layers:

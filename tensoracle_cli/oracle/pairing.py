@@ -23,6 +23,7 @@ class Error:
     wrong: float = 0.0  # Sums of squares, over the places where both are finite.
     size: float = 0.0
     broke: bool = False  # Somewhere only fp32 was finite.
+    count: int = 0
     misshapen: bool = False
 
     def add(self, found: Array, exact: Array) -> "Error":
@@ -34,6 +35,7 @@ class Error:
             found, exact = found[both], exact[both]
         reference = exact.astype(np.float64).ravel()
         difference = found.ravel() - reference
+        self.count += reference.size
         self.wrong += float(difference @ difference)
         self.size += float(reference @ reference)
         return self

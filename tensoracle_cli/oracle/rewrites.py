@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from tensoracle_cli.deferred import Deferred
 from tensoracle_cli.dtypes import LARGEST
 from tensoracle_cli.ir.graph import Graph, Node, Tensor, live_nodes
 from tensoracle_cli.ir.operators import Op, Reduction
@@ -37,10 +38,6 @@ def widened(graph: Graph) -> Graph:
 
     Weights that are stored narrow stay as they are, since nothing else is known of them.
     """
-    tensors = {
-        number: Tensor("float32", tensor.shape) if tensor.dtype in LARGEST else tensor
-        for number, tensor in graph.tensors.items()
-    }
 
     def bypassed(node: Node) -> Node:
         source = graph.producer.get(node.reads[0]) if node.op is Op.DEQUANTIZE else None
@@ -49,7 +46,7 @@ def widened(graph: Graph) -> Graph:
         return replace(node, op=Op.IDENTITY, inputs=source.inputs[:1], attrs={})
 
     nodes = live_nodes([bypassed(node) for node in graph.nodes], graph.outputs.values())
-    return replace(graph, nodes=nodes, tensors=tensors)
+    return replace(graph, nodes=nodes, tensors=_tensors_in_fp32(graph))
 
 
 def with_wide_sums(graph: Graph) -> Graph:
@@ -57,3 +54,23 @@ def with_wide_sums(graph: Graph) -> Graph:
     if all(node.sums != "float16" for node in graph.nodes):
         return graph
     return replace(graph, nodes=tuple(replace(n, sums=None) if n.sums == "float16" else n for n in graph.nodes))
+
+
+def without_rounding(graph: Graph) -> Graph:
+    """A graph that the passes have made, with fp32 in the place of fp16 and bf16, in its weights too."""
+    nodes = []
+    for node in graph.nodes:
+        weights = {
+            name: Deferred("float32", value.size, value.unrounded)
+            for name, value in node.attrs.items()
+            if isinstance(value, Deferred)
+        }
+        nodes.append(replace(node, attrs={**node.attrs, **weights}, sums=None))
+    return replace(graph, nodes=tuple(nodes), tensors=_tensors_in_fp32(graph))
+
+
+def _tensors_in_fp32(graph: Graph) -> dict[int, Tensor]:
+    return {
+        number: Tensor("float32", tensor.shape) if tensor.dtype in LARGEST else tensor
+        for number, tensor in graph.tensors.items()
+    }

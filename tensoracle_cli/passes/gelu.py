@@ -20,9 +20,17 @@ def replace_erf(graph: Graph, _: Placement) -> Graph:
             if node.operator is Unary.ERF:
                 y = build.activation("tanh", Activation.TANH, _logit(build, x, stretch=2**0.5, times=0.5))
             else:
-                y = build.binary("gate", Binary.PROD, x, build.activation("cdf", Activation.SIGMOID, _logit(build, x)))
+                cdf = build.activation("cdf", Activation.SIGMOID, _logit(build, x))
+                y = build.binary("gate", Binary.PROD, _bounded_below(build, x), cdf)
             rewriter.substitute(node, y)
     return rewriter.finish()
+
+
+def _bounded_below(build: Builder, x: int) -> int:
+    """Past -_REACH the gate stays at 6e-13, which only bf16's range can multiply into something."""
+    if build.dtype(x) == "float16":
+        return x
+    return build.binary("floor", Binary.MAX, x, build.like("floor", -_REACH, x))
 
 
 def _logit(build: Builder, x: int, *, stretch: float = 1.0, times: float = 1.0) -> int:

@@ -1,5 +1,6 @@
 """fp16 and bf16: giving the chosen layers narrow inputs, with casts only at the borders of their regions."""
 
+from collections.abc import Hashable
 from dataclasses import replace
 from functools import partial
 
@@ -8,7 +9,7 @@ import numpy as np
 from tensoracle_cli.deferred import narrowed
 from tensoracle_cli.dtypes import LARGEST, short_name
 from tensoracle_cli.ir.graph import Graph, Node
-from tensoracle_cli.ir.operators import WEIGHT_ATTRIBUTES, Op
+from tensoracle_cli.ir.operators import RESHAPES, WEIGHT_ATTRIBUTES, Op
 from tensoracle_cli.ir.rewriter import Rewriter
 from tensoracle_cli.oracle.evaluate import fold
 from tensoracle_cli.passes.placement import Placement
@@ -16,14 +17,17 @@ from tensoracle_cli.passes.placement import Placement
 
 def narrow_regions(graph: Graph, placement: Placement) -> Graph:
     rewriter = Rewriter(graph)
-    converted: dict[tuple[int, str], int] = {}
+    converted: dict[Hashable, int] = {}
 
     def as_type(tensor: int | None, dtype: str, reader: Node) -> int | None:
         if tensor is None or graph.tensors[tensor].dtype != "float32":
             return tensor
-        if (tensor, dtype) not in converted:
-            converted[tensor, dtype] = rewriter.at(reader).cast(f"to_{short_name(dtype)}", tensor, dtype)
-        return converted[tensor, dtype]
+        if dtype == rewriter.tensors[tensor].dtype:
+            return tensor
+        key = (_before_new_axes(graph, tensor), graph.tensors[tensor].shape, dtype)
+        if key not in converted:
+            converted[key] = rewriter.at(reader).cast(f"to_{short_name(dtype)}", tensor, dtype)
+        return converted[key]
 
     types = {node: placement.of(node).floats.dtype for node in graph.nodes if not graph.is_constant(node)}
     for node, dtype in types.items():
@@ -42,6 +46,15 @@ def narrow_regions(graph: Graph, placement: Placement) -> Graph:
         if rewriter.tensors[tensor] != graph.tensors[tensor]:
             rewriter.outputs[name] = rewriter.at(graph.producer[tensor]).cast("to_fp32", tensor, "float32")
     return rewriter.finish()
+
+
+def _before_new_axes(graph: Graph, tensor: int) -> int:
+    """The ONNX parser gives shared weights a leading axis anew for each layer. They are narrowed only once."""
+    node = graph.producer.get(tensor)
+    if node is None or node.op not in RESHAPES or tensor not in graph.constants or -1 in graph.tensors[tensor].shape:
+        return tensor
+    orders = [node.attrs.get(name, ()) for name in ("first_transpose", "second_transpose")]
+    return node.reads[0] if all(list(order) == sorted(order) for order in orders) else tensor
 
 
 def store_constants_narrow(graph: Graph, placement: Placement) -> Graph:

@@ -1,10 +1,11 @@
 """The passes, in order."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 from tensoracle_cli.ir.graph import Graph
 from tensoracle_cli.ir.precision import Precision
+from tensoracle_cli.passes.attention.buildable import with_buildable_attention
 from tensoracle_cli.passes.attention.fusion import fuse_attention
 from tensoracle_cli.passes.batch_norm import fold_batch_norms
 from tensoracle_cli.passes.gathers import slice_gathers
@@ -45,9 +46,26 @@ def prune(graph: Graph, placement: Placement) -> Graph:
     return pruned
 
 
+def each_pass(placement: Placement) -> Iterator[tuple[str, Graph]]:
+    """Run every pass again from the plain graph, and give each one's name and result."""
+    yield from _in_turn(FUSIONS, placement.plain, placement.wanted)
+    graph = placement.simplified
+    for name, graph in _in_turn(PASSES, placement.simplified, placement):
+        yield name, graph
+    graph = prune(graph, placement)
+    yield skip_unused_rows.__name__, graph
+    yield with_buildable_attention.__name__, with_buildable_attention(graph)
+
+
 def _through(passes: Sequence[Callable[[Graph, T], Graph]], graph: Graph, given: T) -> Graph:
+    for _, rewritten in _in_turn(passes, graph, given):
+        graph = rewritten
+    return graph
+
+
+def _in_turn(passes: Sequence[Callable[[Graph, T], Graph]], graph: Graph, given: T) -> Iterator[tuple[str, Graph]]:
     for rewrite in passes:
         before, graph = graph, rewrite(graph, given)
         if graph is not before:
             require_sound(graph, before, rewrite.__name__)
-    return graph
+        yield rewrite.__name__, graph

@@ -10,10 +10,12 @@ from tensoracle_cli.ir.operators import Op
 from tensoracle_cli.ir.precision import FP32, Calibration, Float, Format, Precision
 from tensoracle_cli.ir.products import Product, products_of
 from tensoracle_cli.ir.reasons import Note, Reason, because
-from tensoracle_cli.passes.regions import find_regions
+from tensoracle_cli.passes.regions import before_softmax, find_regions
 from tensoracle_cli.passes.scales import LayerScales, Scales
 from tensoracle_cli.passes.wanted import Wanted
 
+# Such layers could be narrow, and are kept in fp32 so that the result is right. That is no error of the user's.
+_KEEP_DIGITS = (Reason.FEEDS_ANGLE_OR_STEP, Reason.STEP)
 _SMALLEST_SIDE = 16  # Below this, a product has no quantized kernel worth its Q/DQ pair.
 
 
@@ -23,11 +25,15 @@ class Placement:
 
     plain: Graph  # As the user wrote it.
     simplified: Graph  # After the fusions, and still in fp32.
-    precision: Precision
+    wanted: Wanted
     precisions: dict[int, Precision] = field(default_factory=dict)  # Only those that are not fp32.
     notes: dict[int, Note] = field(default_factory=dict)
     scales: dict[Node, LayerScales] = field(default_factory=dict)  # Of each product that is quantized.
     warnings: list[str] = field(default_factory=list)
+
+    @property
+    def precision(self) -> Precision:
+        return self.wanted.precision
 
     def of(self, node: Node) -> Precision:
         """Of a layer of the plain graph or the simplified one."""
@@ -49,7 +55,7 @@ class Placement:
 
 
 def place(plain: Graph, graph: Graph, wanted: Wanted, scales: Scales) -> Placement:
-    placement = Placement(plain, graph, wanted.precision)
+    placement = Placement(plain, graph, wanted)
     layers = [node for node in graph.nodes if node.outputs and not graph.is_constant(node)]
     placement.notes = {node.outputs[0]: Note(Reason.KEPT) for node in layers if wanted.of(node) != wanted.precision}
 
@@ -61,7 +67,11 @@ def place(plain: Graph, graph: Graph, wanted: Wanted, scales: Scales) -> Placeme
         for node, note in regions.notes.items()
         if note.reason is Reason.CONSTANT_TOO_LARGE and node.outputs[0] in plain.tensors
     }
-    placement.warnings += [f"{note}; {node.name!r} stays in fp32" for node, note in too_large.items()]
+    # A mask of -3.4e38 is usual, and costs nothing where attention has been rewritten around it.
+    masks = {node.outputs[0] for node in before_softmax(plain)} if too_large else set()
+    for node, note in too_large.items():
+        if node.outputs[0] not in masks:
+            placement.warnings.append(f"{note}; {node.name!r} stays in fp32")
 
     _choose_quantized(placement, wanted, regions.notes, scales)
     _require_something_narrow(placement, excused=bool(wanted.has_kept or too_large))
@@ -158,6 +168,9 @@ def _require_something_narrow(placement: Placement, *, excused: bool) -> None:
         placement.warnings.append(f"no layer is left in {precision}{why}")
         return
     reasons = listing((f"{name}: {note}" for name, note in notes), 3)
+    if precision.format is None and any(note.reason in _KEEP_DIGITS for _, note in notes):
+        placement.warnings.append(f"no layer is left in {precision} ({reasons})")
+        return
     raise PrecisionUnavailableError(
         f"no layer of this network can be {precision}",
         hint=f"{reasons}." if notes else f"{precision} applies to matmuls and convolutions with constant weights.",

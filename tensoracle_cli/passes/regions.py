@@ -60,7 +60,8 @@ def find_regions(graph: Graph, wanted: Mapping[Node, Float]) -> Regions:
     regions = Regions()
     if not wanted:
         return regions
-    shapes, exact = _shape_arithmetic(graph), _feeding_angles_and_steps(graph)
+    shapes = _shape_arithmetic(graph)
+    exact = _needing_every_digit(graph)
     # Tensors that must not be narrowed. True where a constant is the cause, which even a product has to respect.
     unsafe: dict[int, bool] = {}
     for node in graph.nodes:
@@ -70,7 +71,9 @@ def find_regions(graph: Graph, wanted: Mapping[Node, Float]) -> Regions:
         inherited = [unsafe[tensor] for tensor in node.reads if tensor in unsafe]
         if misfit or _grows(graph, node) or inherited:
             from_constant = bool(misfit) or any(inherited)
-            if not _restores(graph, node, unsafe) and (from_constant or node.op not in PRODUCTS):
+            is_too_large = misfit is not None and misfit.reason is Reason.CONSTANT_TOO_LARGE
+            restores = _restores(graph, node, unsafe, wanted.get(node, Float.FP16), is_too_large=is_too_large)
+            if not restores and (from_constant or node.op not in PRODUCTS):
                 unsafe.update(dict.fromkeys(node.outputs, from_constant))
         if node not in wanted:
             continue
@@ -110,22 +113,26 @@ def _grows(graph: Graph, node: Node) -> Reason | None:
     return _GROWS.get(node.operator)
 
 
-def _restores(graph: Graph, node: Node, unsafe: Mapping[int, bool]) -> bool:
-    """Dividing by a large statistic, or multiplying data by its inverse, is how a normalization ends."""
+def _restores(graph: Graph, node: Node, unsafe: Mapping[int, bool], floats: Float, *, is_too_large: bool) -> bool:
+    """Dividing by a large statistic, or multiplying data by its inverse, is how a normalization ends.
+
+    `is_too_large`: the layer has a constant that the float cannot hold, as a mask's -3.4e38 is.
+    """
     if node.operator is Binary.DIV:
         return node.reads[1] in unsafe and node.reads[0] not in graph.constants
-    if node.operator is Binary.PROD and not _grows(graph, node):
+    if node.operator is Binary.PROD and not _grows(graph, node) and not is_too_large:
         return any(tensor not in unsafe and tensor not in graph.constants for tensor in node.reads)
     if node.operator is Activation.CLIP:
-        return max(abs(node.attrs["alpha"]), abs(node.attrs["beta"])) <= LARGEST["float16"]
+        return max(abs(node.attrs["alpha"]), abs(node.attrs["beta"])) <= LARGEST[floats.dtype]
     return node.operator in _RESTORES
 
 
-def _feeding_angles_and_steps(graph: Graph) -> dict[Node, Node]:
-    """The layers that compute an angle or the input of a step function, each with the layer that needs it exact.
+def _needing_every_digit(graph: Graph) -> dict[Node, Node]:
+    """The layers that compute an angle, a mask or a step function's input, each with the layer that needs it exact.
 
     The walk up stops at a learnt feature: a product's result that has been through an activation, a softmax or a
-    normalization. Otherwise one rounding at the end would keep a whole network wide.
+    normalization. Otherwise one rounding at the end would keep a whole network wide. From a mask it stops at any
+    product.
     """
     after_product: set[int] = set()
     for node in graph.nodes:
@@ -134,13 +141,16 @@ def _feeding_angles_and_steps(graph: Graph) -> dict[Node, Node]:
     found: dict[Node, Node] = {}
     for last in reversed(graph.nodes):
         to_integers = last.op is Op.CAST and graph.tensors[last.outputs[0]].dtype in _INTEGERS
-        waiting = list(last.reads) if to_integers or last.operator in (*_ANGLES, *_STEPS) else []
+        needs_digits = to_integers or last.needs_exact_inputs or last.operator in (*_ANGLES, *_STEPS)
+        waiting = list(last.reads) if needs_digits else []
         while waiting:
             tensor = waiting.pop()
             if tensor not in graph.producer or graph.tensors[tensor].dtype != "float32":
                 continue
             node = graph.producer[tensor]
             is_feature = tensor in after_product and node.op in (Op.ACTIVATION, Op.SOFTMAX, Op.NORMALIZATION)
+            if last.needs_exact_inputs and node.op in PRODUCTS:
+                continue
             if node not in found and (not is_feature or node.operator is Activation.CLIP):
                 found[node] = last
                 waiting += node.reads
@@ -180,3 +190,18 @@ def _shape_arithmetic(graph: Graph) -> set[Node]:
         return len(shape) > 1 or -1 in shape
 
     return {node for node in graph.nodes if node.outputs and node.outputs[0] in known and not is_large(node)}
+
+
+def before_softmax(graph: Graph) -> set[Node]:
+    """The layers whose values end in a softmax before they meet any product, as a mask's do."""
+    found: set[Node] = set()
+
+    def ends_there(tensor: int, reader: Node) -> bool:
+        is_attentions_mask = reader.op is Op.ATTENTION and tensor not in reader.reads[:3]
+        return reader.op is Op.SOFTMAX or is_attentions_mask or reader in found
+
+    for node in reversed(graph.nodes):
+        uses = [(t, reader) for t in node.outputs for reader in graph.consumers[t] if reader.op is not Op.SHAPE]
+        if uses and node.op not in PRODUCTS and all(ends_there(*use) for use in uses):
+            found.add(node)
+    return found

@@ -5,6 +5,7 @@ Tensor cores want 16 channels or more. With 3, ResNet-50's first convolution tak
 
 import numpy as np
 
+from tensoracle_cli.deferred import as_unrounded, narrowed
 from tensoracle_cli.dtypes import LARGEST
 from tensoracle_cli.ir.graph import Graph, Node
 from tensoracle_cli.ir.operators import Binary, Op
@@ -39,7 +40,7 @@ def _over_blocks(build: Builder, node: Node) -> int:
     depth = channels * step * step
     padded = -(-depth // _ALIGNMENT) * _ALIGNMENT
 
-    kernel = np.asarray(attrs["kernel"]).reshape(maps, channels, *attrs["kernel_size_nd"])
+    kernel = as_unrounded(attrs["kernel"]).reshape(maps, channels, *attrs["kernel_size_nd"])
     wider = np.zeros((maps, channels, taps[0] * step, taps[1] * step), kernel.dtype)
     wider[..., : kernel.shape[2], : kernel.shape[3]] = kernel
     blocked = np.zeros((maps, padded, *taps), kernel.dtype)
@@ -52,7 +53,11 @@ def _over_blocks(build: Builder, node: Node) -> int:
     x = _blocks(build, x, step, attrs["pre_padding"], reach)
     x = build.shuffle(x, first=(0, 2, 4, 1, 3, 5), shape=(0, 0, 0, depth), second=(0, 3, 1, 2))
     x = build.slice("channels", x, 1, 0, padded) if padded > depth else x
-    changes = {"kernel": blocked.reshape(-1), "kernel_size_nd": tuple(taps), "stride_nd": (1, 1)}
+    changes = {
+        "kernel": narrowed(blocked.size, lambda: blocked, build.dtype(y)),
+        "kernel_size_nd": tuple(taps),
+        "stride_nd": (1, 1),
+    }
     changes |= dict.fromkeys(("pre_padding", "post_padding"), (0, 0))
     return build.add("blocked", node.op, (x, *node.inputs[1:]), build.dtype(y), build.shape(y), **{**attrs, **changes})
 

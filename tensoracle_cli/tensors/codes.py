@@ -1,19 +1,17 @@
 """A quantized checkpoint's weights: codes, with scales beside them."""
 
-import json
 import math
-from pathlib import Path
 
 import numpy as np
 
 from tensoracle_cli.arrays import Array
 from tensoracle_cli.declaration import Shape, format_shape
 from tensoracle_cli.errors import InputError
-from tensoracle_cli.files import read_text
+from tensoracle_cli.tensors.quantization_config import declared_blocks
 from tensoracle_cli.tensors.weights import Weights
 
 CODE_TYPES = ("int8", "uint8", "float8_e4m3fn", "float8_e5m2")
-_MAX_CONFIG_BYTES = 16 << 20
+_ACTIVATION_SCALES = ("input_scale", "output_scale", ".k_scale", ".v_scale")
 _USUAL_BLOCK = 128
 
 
@@ -29,6 +27,7 @@ def decoded(weights: Weights, key: str) -> Array:
     # Despite its name, a scale_inv multiplies too.
     name = next((name for name in (f"{layer}.weight_scale", f"{key}_scale_inv") if name in weights), None)
     if name is None and stored.dtype.startswith("float"):
+        _require_no_unknown_scale(weights, key, layer)
         return values
     shifted = any(weights[each].any() for each in [f"{layer}.weight_zero_point"] if each in weights)
     further = any(f"{layer}.{kind}" in weights for kind in ("pre_quant_scale", "weight_scale_2", "weight_g_idx"))
@@ -40,7 +39,7 @@ def decoded(weights: Weights, key: str) -> Array:
     scale = weights[name].astype(np.float32)
     if scale.size == 1 or is_by_rows(scale.shape, len(values)):
         return values * scale.reshape(-1, *[1] * (values.ndim - 1))
-    block = _block(name, scale.shape, values.shape, _declared_blocks(stored.path.with_name("config.json")))
+    block = _block(name, scale.shape, values.shape, declared_blocks(stored))
     if block is None:
         return values * scale.reshape(-1, 1)
     rows, columns = (np.arange(size) // step for size, step in zip(values.shape, block, strict=True))
@@ -84,17 +83,13 @@ def _steps(size: int, count: int) -> set[int]:
     return even | {1 << power for power in range(size.bit_length()) if -(-size >> power) == count}
 
 
-def _declared_blocks(path: Path) -> list[Shape]:
-    """As transformers' fine-grained fp8 and compressed-tensors write them."""
-    if not path.is_file():
-        return []
-    text = read_text(path, _MAX_CONFIG_BYTES)
-    try:
-        config = json.loads(text).get("quantization_config") or {}
-        groups = [group.get("weights") or {} for group in (config.get("config_groups") or {}).values()]
-        blocks = [config.get("weight_block_size"), *(group.get("block_structure") for group in groups)]
-        blocks += [(1, group["group_size"]) for group in groups if (group.get("group_size") or 0) > 0]
-        found = [(int(rows), int(columns)) for rows, columns in filter(None, blocks)]
-    except (ValueError, TypeError, AttributeError, RecursionError):
-        raise InputError(f"{path} has no quantization_config that can be read") from None
-    return [block for block in found if min(block) > 0]
+def _require_no_unknown_scale(weights: Weights, key: str, layer: str) -> None:
+    """fp8 values may be weights as they are. Beside a scale of another name, they are codes."""
+    beside = (name for name in weights if name.startswith((f"{layer}.", f"{layer}_", key)) and name != key)
+    for name in beside:
+        part = name.removeprefix(layer).lower()
+        if ("scal" in part or "amax" in part) and not part.endswith(_ACTIVATION_SCALES):
+            raise InputError(
+                f"{key} contains fp8 codes, and {name} looks like their scale, in a form that is not read",
+                hint=f"If it multiplies the codes, call it {layer}.weight_scale. Or use the unquantized checkpoint.",
+            )

@@ -10,14 +10,22 @@ from tensoracle_cli.arrays import Array
 from tensoracle_cli.errors import InputError, suggest
 from tensoracle_cli.tensors.headers import TensorFile, open_tensors
 from tensoracle_cli.tensors.locate import is_index, weight_files
+from tensoracle_cli.tensors.quantization_config import packing_of
 from tensoracle_cli.tensors.stored import StoredTensor
 
+_PACKED_HINT = (
+    "Give the original checkpoint, from before it was quantized. "
+    "`tensoracle calibrate --method fit -p int4-fp16` quantizes that."
+)
 _ARGUMENTS: ContextVar["Weights | None"] = ContextVar("weights_arguments", default=None)
 
 
 class MissingWeightError(InputError, KeyError):
-    def __init__(self, name: str, names: Sequence[str]) -> None:
-        super().__init__(f"the weights have no tensor {name!r}", hint=suggest(name, names, "tensors"))
+    def __init__(self, name: str, stored: Mapping[str, StoredTensor]) -> None:
+        if packing := packing_of(name, stored):
+            super().__init__(packing, hint=_PACKED_HINT)
+        else:
+            super().__init__(f"the weights have no tensor {name!r}", hint=suggest(name, stored, "tensors"))
         self.name = name
 
 
@@ -28,6 +36,7 @@ class Weights(Mapping[str, Array]):
         self.paths = paths
         self.files: list[TensorFile] = []
         self.stored: dict[str, StoredTensor] = {}
+        self.read: set[str] = set()
         for path in paths:
             shards = list(filter(shown, (open_tensors(file) for file in weight_files(path) if not is_index(file))))
             self.files += shards
@@ -35,7 +44,8 @@ class Weights(Mapping[str, Array]):
 
     def __getitem__(self, name: str) -> Array:
         if name not in self.stored:
-            raise MissingWeightError(str(name), list(self.stored))
+            raise MissingWeightError(str(name), self.stored)
+        self.read.add(name)
         return self.stored[name].load()
 
     def __contains__(self, name: object) -> bool:

@@ -73,13 +73,15 @@ class Benched:
     record: Record | None = None
     changes: dict[AnyPrecision, Change] = field(default_factory=dict)  # In GPU time, since an earlier result.
 
+    baseline_error: TensoracleError | None = None  # Nothing could be compared with that result.
+
     @property
     def passed(self) -> bool | None:
         return not any(change.regressed for change in self.changes.values()) if self.changes else None
 
     @property
     def error(self) -> TensoracleError | None:
-        return next(iter(self.errors.values()), None)
+        return next(iter(self.errors.values()), self.baseline_error)
 
 
 def bench(
@@ -138,6 +140,8 @@ def hold_against(earlier: Earlier, benched: Benched) -> None:
     for precision, reason in benched.skipped.items():
         if earlier.at("precisions", str(precision)):
             benched.errors[precision] = InputError(f"{earlier.path} has {precision}, which is now skipped: {reason}")
+    if not benched.changes:
+        benched.baseline_error = earlier.nothing_in_common()
 
 
 def _precisions(model: Model, asked: Sequence[AnyPrecision]) -> list[AnyPrecision]:
@@ -166,7 +170,7 @@ class _Timer:
         if self._first is None:
             io, self.ranges, data = entry.manifest.io, entry.manifest.profile, self._model.data
             values = self._model.source.values
-            self.inputs = next(data.arrays(io, self.ranges, values)) if data else generated(io, self.ranges, values)
+            self.inputs = next(data.arrays(io, self.ranges)) if data else generated(io, self.ranges, values)
         plan = load_plan(entry.content, self._model.target, entry.folder)
         with running(variant.precision), Runner(plan) as runner:
             outputs = {name: array.copy() for name, array in runner.run(self.inputs).items()}

@@ -50,8 +50,11 @@ def calibrate(
     graph, definition = baseline.graph, baseline.plain.definition
     products = [product for product in products_of(graph).values() if not product.obstacle]
     if baseline.is_as_written or not products:
-        raise InputError(f"{source.recipe.name} has no fp32 matmul or convolution with constant weights to calibrate")
-    observer = Observer(graph, baseline.batches, len(data.batches), mask, listener)
+        raise InputError(
+            f"{source.recipe.name} has no fp32 matmul or convolution with constant weights to calibrate",
+            hint=baseline.model.branch_advice(definition),
+        )
+    observer = Observer(graph, baseline.batches, data.names, mask, listener)
     own_types = definition.typed_by is TypedBy.RECIPE
     if method != "fit":  # The passes derive the weights' scales, for each channel.
         found = by_ranges(observer, products, formats, method, percentile, weight_scales=own_types)

@@ -31,15 +31,19 @@ class Checked:
     notes: list[str]
     limits_given: bool
     record: Record
-    earlier: Earlier | None
+    baseline_error: TensoracleError | None  # --baseline was given, and nothing could be compared with it.
 
     @property
     def passed(self) -> bool | None:
-        return overall(row.passed for row in self.rows if not row.skipped)
+        return None if self.baseline_error else _passed(self.rows)
 
     @property
     def error(self) -> TensoracleError | None:
-        return next((row.error for row in self.rows if row.error), None)
+        return next((row.error for row in self.rows if row.error), self.baseline_error)
+
+
+def _passed(rows: list[Row]) -> bool | None:
+    return overall(row.passed for row in rows if not row.skipped)
 
 
 def check(
@@ -86,11 +90,16 @@ def check(
         rows.insert(0, fp32)
     if opinion and not baseline.is_as_written:
         _hold_to(opinion, rows[0])
+    baseline_error = None
     if earlier:
         for row in rows:
             _hold_against(earlier, row)
-    checked = Checked(source.recipe, chosen, reference, rounding, outputs, rows, notes, bool(limits), record, earlier)
-    if checked.error and not any(row.judged for row in rows):
+        if _passed(rows) is not False and not any(row.changes for row in rows):
+            baseline_error = earlier.nothing_in_common()
+    checked = Checked(
+        source.recipe, chosen, reference, rounding, outputs, rows, notes, bool(limits), record, baseline_error
+    )
+    if checked.error and not baseline_error and not any(row.judged for row in rows):
         raise checked.error
     return checked
 
@@ -117,7 +126,9 @@ def _hold_against(earlier: Earlier, row: Row) -> None:
 
 
 def _notes(baseline: Baseline, references: References | None, limits: Limits) -> list[str]:
-    notes = [GENERATED] if baseline.is_generated else []
+    notes = list(baseline.plain.definition.warnings)
+    if baseline.is_generated:
+        notes.append(GENERATED)
     if baseline.is_as_written and not references:
         notes.append(
             "the network has types of its own, so the baseline is the oracle with its casts and Q/DQ pairs left out"

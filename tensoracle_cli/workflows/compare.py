@@ -1,6 +1,6 @@
 """`compare`: two files of arrays, or two folders of them, streamed."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from difflib import SequenceMatcher
 from functools import partial
@@ -56,8 +56,9 @@ def compare(
     tally = Tally(limits, str(precision) if precision else None, histogram=histogram)
     for done, (ours, theirs) in enumerate(pairs):
         listener.progress("comparing", done, len(pairs))
-        sample = Sample(theirs.name if are_folders else None, partial(_mask, theirs))
-        tally.add(*_under_one_name(ours, theirs, listener, in_folder=are_folders), sample)
+        candidates, references = _under_one_name(ours, theirs, listener, in_folder=are_folders)
+        sample = Sample(theirs.name if are_folders else None, partial(_mask, theirs, references), _is_named_for)
+        tally.add(candidates, references, sample)
     listener.progress("comparing", len(pairs), len(pairs))
     limits.named_outputs(outputs := tally.verdicts())
     not_compared = [name for name in tally.unreferenced if name not in outputs]
@@ -115,14 +116,21 @@ def _under_one_name(
     return dict.fromkeys([name], *ours.tensors.values()), dict.fromkeys([name], *theirs.tensors.values())
 
 
-def _mask(reference: Path, text: str) -> Array:
-    """FILE or NAME=FILE. A folder has a file for each sample."""
+def _is_named_for(mask: str, output: str) -> bool | None:
+    """With no graph, only the user can say that a mask is for an output."""
+    return True if split_name(mask)[0] == output else None
+
+
+def _mask(reference: Path, outputs: Collection[str], text: str) -> Array:
+    """FILE or NAME=FILE, where NAME is an array in the file or an output. A folder has a file for each sample."""
     name, path = split_name(text)
     if _is_folder_of_samples(path):
         if (partner := partners([reference], list_samples(path).samples)[reference]) is None:
             raise InputError(f"{path} has no mask for {reference.name}")
         path = partner
     tensors = open_tensors(path, "input").without_unreadable([name] if name else []).tensors
+    if name in outputs and name not in tensors:
+        name = None
     if name not in tensors and (name is not None or len(tensors) != 1):
         raise InputError(
             f"{path} does not say which array is the mask" if name is None else f"{path} contains no array {name!r}",

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from tensoracle_cli.comparison.limits import Limits
 from tensoracle_cli.dtypes import LARGEST
 from tensoracle_cli.errors import InputError
 from tensoracle_cli.events import Listener
 from tensoracle_cli.ir.graph import Graph, Node
-from tensoracle_cli.ir.operators import PRODUCTS, Op
 from tensoracle_cli.ir.precision import FP32, AnyPrecision, Float
 from tensoracle_cli.model.baseline import HARMLESS_OVERFLOW, Baseline
 from tensoracle_cli.model.model import Variant
@@ -19,7 +19,7 @@ from tensoracle_cli.oracle.blame import Blame, add_blame
 from tensoracle_cli.oracle.evaluate import Overflow
 from tensoracle_cli.oracle.pairing import Pairing
 from tensoracle_cli.oracle.reach import Reach, reaches
-from tensoracle_cli.passes.regions import find_regions
+from tensoracle_cli.passes.regions import before_softmax, find_regions
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,10 @@ def explain(
         reach = reaches(pairing, own, baseline.batch(worst), trials, advance) if trials else {}
     layers = _layers(pairing, blames, reach, _harmless(baseline, variant, pairing, blames, reach, rounding))
     layers.sort(key=lambda it: (not it.makes_nonfinite, not it.does_harm, -(it.reach or Reach(0)).error, -it.local))
-    notes = [*variant.warnings, *([GENERATED] if baseline.is_generated else [])]
+    notes = [
+        *(note for note in variant.warnings if note not in variant.definition.warnings),
+        *([GENERATED] if baseline.is_generated else []),
+    ]
     name, tightest = data.names[worst] if data.from_samples else None, _tightest(baseline.graph, layers)
     return Explained(source.recipe, variant.precision, rounding, layers, tightest, count, name, notes)
 
@@ -91,9 +94,12 @@ def _harmless(
 ) -> set[Node]:
     """All that overflow, if the outputs would be the same with no limit to the range. Otherwise only masks can be."""
     broken = {node for node, blame in blames.items() if blame.breaks}
-    if not broken or not baseline.overflow_matters(variant.unpruned, rounding, baseline.evaluate(pairing.ours)):
+    if not broken:
         return broken
-    masks = broken & _before_softmax(pairing.ours.graph)
+    outputs = baseline.evaluate(pairing.ours)
+    if not baseline.overflow_matters(variant.unpruned, rounding, outputs, Limits(), variant.precision):
+        return broken
+    masks = broken & before_softmax(pairing.ours.graph)
     return {node for node in masks if node in reach and reach[node].error <= HARMLESS_OVERFLOW}
 
 
@@ -121,18 +127,8 @@ def _layers(
     return layers
 
 
-def _before_softmax(graph: Graph) -> set[Node]:
-    """The layers whose values end in a softmax before they meet any product, as a mask's do."""
-    found: set[Node] = set()
-    for node in reversed(graph.nodes):
-        readers = [reader for tensor in node.outputs for reader in graph.consumers[tensor] if reader.op is not Op.SHAPE]
-        if readers and node.op not in PRODUCTS and all(each.op is Op.SOFTMAX or each in found for each in readers):
-            found.add(node)
-    return found
-
-
 def _tightest(exact: Graph, layers: list[Layer]) -> Layer | None:
     """Masks are left out, and so is what stays in fp32 under fp16."""
     regions = find_regions(exact, dict.fromkeys(exact.nodes, Float.FP16))
-    names = {node.name for node in regions.narrow.keys() - _before_softmax(exact)}
+    names = {node.name for node in regions.narrow.keys() - before_softmax(exact)}
     return max((layer for layer in layers if layer.node.name in names), key=lambda layer: layer.largest, default=None)

@@ -16,9 +16,9 @@ from tensoracle_cli.engine.building import require_buildable
 from tensoracle_cli.engine.runner import Runner
 from tensoracle_cli.engine.target import has
 from tensoracle_cli.errors import BuildError, InputError, TensoracleError, UnsupportedError
-from tensoracle_cli.files import move_into_place, require_writable, unwritable, write_whole
+from tensoracle_cli.files import unwritable, write_whole
 from tensoracle_cli.ir.precision import BF16, FP16, FP32, AnyPrecision, Calibration, Float, Precision
-from tensoracle_cli.model import exports
+from tensoracle_cli.model import exports, result_folder
 from tensoracle_cli.model.baseline import Baseline
 from tensoracle_cli.model.cached_plans import obtain
 from tensoracle_cli.model.candidates import Candidate, Trier
@@ -27,13 +27,18 @@ from tensoracle_cli.model.engines import load_plan, running
 from tensoracle_cli.model.judging import Judge, is_skippable
 from tensoracle_cli.model.model import Model, Variant
 from tensoracle_cli.model.plan_requests import request_for_variant
+from tensoracle_cli.model.result_folder import ONNX, PLAN, POLICY, REPORT, SCALES
+from tensoracle_cli.model.sample_checks import (
+    padding_mask,
+    require_finite_samples,
+    require_limits_can_be_met,
+    split_samples,
+)
 from tensoracle_cli.model.samples import Data
 from tensoracle_cli.model.source import Device, Source, choose_device
 from tensoracle_cli.passes.formats import FAST_FORMS
 from tensoracle_cli.passes.policy import Policy, policy_text
 
-PLAN, ONNX, SCALES, POLICY, REPORT = "model.plan", "model.onnx", "scales.safetensors", "policy.toml", "report.html"
-_FILES = (PLAN, beside(Path(PLAN)).name, ONNX, f"{ONNX}.data", SCALES, POLICY, REPORT)
 _OLDEST_DEFAULT_SM = 80
 _SAME_SPEED = 1.02
 _WARMUP, _RUNS = 20, 200
@@ -44,12 +49,13 @@ class Optimized:
     source: Source
     folder: Path
     device: Device
-    seen: int
-    held_out: int
+    seen: list[int]  # The samples' indices.
+    held_out: list[int]
     candidates: list[Candidate]
     chosen: Candidate | None = None
     arguments: list[str] = field(default_factory=list)
     files: list[str] = field(default_factory=list)
+    earlier_files: list[str] = field(default_factory=list)  # An earlier run's, where this one has found no plan.
     key: str | None = None
     stopped_early: bool = False
 
@@ -61,25 +67,30 @@ def optimize(
     chosen = choose_device(device, source.target(), [FP16])
     baseline = _baseline(source, data, chosen, clock)
     baseline.require_usable(limits)
-    if not limits.masks and (mask := _padding_mask(baseline)):
-        clock.note(f"note: padding is fitted to and judged as well; --mask {mask} leaves it out")
     candidates = list(map(Candidate, _precisions(baseline, asked)))
-    seen, held_out = (len(part.batches) for part in data.split())
+    seen, held_out = _usable_samples(baseline, limits, [each.precision for each in candidates])
+    if not limits.masks and (mask := padding_mask(baseline)):
+        clock.note(f"note: padding is fitted to and judged as well; --mask {mask} leaves it out")
     result = Optimized(baseline.model.source, folder, chosen, seen, held_out, candidates)
     try:
         with (
             tempfile.TemporaryDirectory(prefix=".optimize.", suffix=".partial", dir=folder.resolve().parent) as name,
             activity.scratch(scratch := Path(name)),
         ):
-            trier = Trier(baseline, limits, "fused", scratch, clock)
+            trier = Trier(
+                baseline, [baseline.on_samples(seen), baseline.on_samples(held_out)], limits, "fused", scratch, clock
+            )
             _try(result, candidates[0], trier, limits)  # So that there is always a best so far.
             with clock.running():
                 for done, candidate in enumerate(candidates[1:], 1):
                     best = _best(result)
-                    with activity.step(f"trying {candidate.precision}; the best so far is {best and best.precision}"):
+                    so_far = f"the best so far is {best.precision}" if best else "nothing has passed so far"
+                    with activity.step(f"trying {candidate.precision}; {so_far}"):
                         clock.progress("candidates", done, len(candidates))
                         _try(result, candidate, trier, limits)
             clock.progress("candidates", len(candidates), len(candidates))
+            if chosen.kind == "gpu":
+                _confirm_the_gate(result, limits)
             _choose(result, clock.has_stopped)
             _leave(result, scratch, clock)
     except OSError as error:
@@ -91,14 +102,28 @@ def _require_usable(data: Data, limits: Limits, folder: Path) -> None:
     if not limits:
         raise InputError("optimize needs a limit to meet", hint="Pass one, such as --max-rel-l2 0.02 or --max-kl 0.01.")
     if len(data.batches) < 2:
-        raise InputError(
-            "optimize needs at least two samples, so that it can judge on some that it did not fit to",
-            hint="Pass --samples DIR, with a file for each batch. Thirty or more make its figures worth trusting.",
-        )
-    if folder.exists() and not folder.is_dir():
-        raise InputError(f"-o names a folder, and {folder} is a file")
-    for path in [folder / name for name in _FILES] if folder.exists() else [folder]:
-        require_writable(path)
+        raise _too_few_samples("two samples")
+    result_folder.require_usable(folder)
+
+
+def _too_few_samples(needed: str) -> InputError:
+    return InputError(
+        f"optimize needs at least {needed}, so that it can judge on some that it did not fit to",
+        hint="Pass --samples DIR, with a file for each batch. Thirty or more make its figures worth trusting.",
+    )
+
+
+def _usable_samples(
+    baseline: Baseline, limits: Limits, precisions: Sequence[AnyPrecision]
+) -> tuple[list[int], list[int]]:
+    """The indices of the samples to fit to, and of those to hold out. Raises for whatever would end the search late."""
+    seen, held_out = split_samples(baseline)
+    if not held_out:
+        raise _too_few_samples("two samples that differ")
+    baseline.plain.definition.require_runnable_optimum()
+    require_limits_can_be_met(baseline, limits, precisions)
+    require_finite_samples(baseline, limits)
+    return seen, held_out
 
 
 def _baseline(source: Source, data: Data, device: Device, clock: Clock) -> Baseline:
@@ -113,16 +138,6 @@ def _baseline(source: Source, data: Data, device: Device, clock: Clock) -> Basel
         name: data.span(name, graph.inputs) for name in dynamic if device.kind == "gpu" or name in shapes.from_data
     }
     return Baseline(replace(source, shapes={**source.shapes, **spans}), data, clock, widens=True) if spans else baseline
-
-
-def _padding_mask(baseline: Baseline) -> str | None:
-    """An input that is named like a mask, hides something, and fits the leading axes of an output."""
-    inputs, shapes = baseline.graph.io.inputs, [spec.shape for spec in baseline.graph.io.outputs.values()]
-    for name in (name for name in inputs if "mask" in name.lower()):
-        fits = any(shape[:-1] == inputs[name].shape for shape in shapes)
-        if fits and not all(batch[name].all() for batch in baseline.batches()):
-            return name
-    return None
 
 
 def _precisions(baseline: Baseline, asked: Sequence[AnyPrecision]) -> list[AnyPrecision]:
@@ -165,7 +180,7 @@ def _variant(candidate: Candidate) -> tuple[Model, Variant]:
 def _confirm_and_time(result: Optimized, candidate: Candidate, limits: Limits) -> bool:
     assert candidate.baseline
     (model, variant), whole = _variant(candidate), candidate.baseline
-    judge = Judge(whole.on(whole.data.split()[1]), result.device, None, limits, "fused")
+    judge = Judge(whole.on_samples(result.held_out), result.device, None, limits, "fused")
     row = candidate.confirmed = judge.row(model, candidate.precision, required=True)
     if row.passed is False or (row.passed is None and candidate.precision != FP32):
         candidate.reason = f"on the GPU, {row.reason}"
@@ -177,6 +192,17 @@ def _confirm_and_time(result: Optimized, candidate: Candidate, limits: Limits) -
         runner.run(largest)
         candidate.gpu_ms = statistics.median(runner.gpu_milliseconds(_WARMUP + _RUNS)[_WARMUP:])
     return True
+
+
+def _confirm_the_gate(result: Optimized, limits: Limits) -> None:
+    """An engine errs more than predicted. So the best must also pass on the samples that only the oracle has run."""
+    while (best := _best(result)) and best.baseline:
+        judge = Judge(best.baseline, result.device, None, limits, "fused")
+        row = judge.row(_variant(best)[0], best.precision, required=True)
+        if row.passed is not False:
+            return
+        best.passed = False
+        best.reason = f"on the GPU, over all the samples, {row.reason}"
 
 
 def _best(result: Optimized) -> Candidate | None:
@@ -214,25 +240,29 @@ def _choose(result: Optimized, stopped_early: bool) -> None:
 
 def _leave(result: Optimized, scratch: Path, clock: Clock) -> None:
     """All are written in the scratch folder before any takes its place."""
-    (staged := scratch / "staged").mkdir()
-    if chosen := result.chosen:
-        model, variant = _variant(chosen)
-        result.arguments = _arguments(result, chosen, has_policy=bool(model.rules))
-        result.key = _write_plan(model, variant, staged / PLAN, clock)
-        if model.rules and variant.placement:
-            policy = Policy(model.rules, variant.placement.precision, variant.definition.made_for)
-            write_whole(staged / POLICY, policy_text(policy, "Written by `tensoracle optimize`.").encode())
-        try:
-            exports.export(model, variant, staged / ONNX)
-        except (BuildError, UnsupportedError) as error:
-            clock.warn(f"there is no {ONNX}: {error.message}")
-        if chosen.scales:
-            chosen.scales.rename(staged / SCALES)
-    result.files = [name for name in _FILES if (staged / name).exists()]
-    result.folder.mkdir(exist_ok=True)
-    for name in result.files:
-        move_into_place(staged / name, result.folder / name)
-    result.files.append(REPORT)
+    chosen = result.chosen
+    if chosen is None:
+        result.folder.mkdir(exist_ok=True)
+        result.earlier_files = result_folder.results_in(result.folder)
+        result.files = [REPORT]
+        return
+    staged = scratch / "staged"
+    staged.mkdir()
+    model, variant = _variant(chosen)
+    # A narrow file at its own precision is built as it is written, unless a policy has it widened, as it was here.
+    has_policy = variant.placement is not None and (bool(model.rules) or model.widens(FP32))
+    result.arguments = _arguments(result, chosen, has_policy=has_policy)
+    result.key = _write_plan(model, variant, staged / PLAN, clock)
+    if has_policy and variant.placement:
+        policy = Policy(model.rules, variant.placement.precision, variant.definition.made_for)
+        write_whole(staged / POLICY, policy_text(policy, "Written by `tensoracle optimize`.").encode())
+    try:
+        exports.export(model, variant, staged / ONNX)
+    except (BuildError, UnsupportedError) as error:
+        clock.warn(f"there is no {ONNX}: {error.message}")
+    if chosen.scales:
+        chosen.scales.rename(staged / SCALES)
+    result.files = [*result_folder.replace_results(result.folder, staged, clock), REPORT]
 
 
 def _write_plan(model: Model, variant: Variant, path: Path, clock: Clock) -> str:
@@ -246,7 +276,8 @@ def _write_plan(model: Model, variant: Variant, path: Path, clock: Clock) -> str
 def _arguments(result: Optimized, chosen: Candidate, *, has_policy: bool) -> list[str]:
     source, folder = result.source, result.folder
     words = [*[str(folder / SCALES)] * bool(chosen.scales), "--precision", str(chosen.precision)]
-    words += ["--policy", str(folder / POLICY)] * (has_policy and chosen.precision != FP32)
+    if has_policy:
+        words += ["--policy", str(folder / POLICY)]
     pairs: tuple[tuple[str, Mapping[str, object]], ...] = (
         ("--shape", source.shapes),
         ("--values", source.values),

@@ -63,9 +63,7 @@ def run(
         else:
             opened = _open_model(source, precision, data, device, rounding, listener, stack)
         require_format(files[0], opened.io.outputs)
-        for done, (inputs, file) in enumerate(
-            zip(data.arrays(opened.io, opened.profile, source.values), files, strict=True)
-        ):
+        for done, (inputs, file) in enumerate(zip(data.arrays(opened.io, opened.profile), files, strict=True)):
             listener.progress("running", done, len(files))
             with running(opened.precision) if opened.device.kind == "gpu" else nullcontext():
                 outputs, where = opened.run(inputs), f" for {data.names[done]}" if data.from_samples else ""

@@ -13,6 +13,7 @@ from tensoracle_cli.ir.precision import FP32, AnyPrecision, Float, Precision
 from tensoracle_cli.model.baseline import Baseline
 from tensoracle_cli.model.judging import Judge, Row
 from tensoracle_cli.model.model import Model
+from tensoracle_cli.model.sample_checks import require_finite_samples, require_limits_can_be_met, split_samples
 from tensoracle_cli.model.samples import Data
 from tensoracle_cli.model.source import Device, Source, choose_device, oracle_because
 from tensoracle_cli.model.trials import Trials, rules_for
@@ -69,6 +70,10 @@ def tune(
         raise InputError(f"{source.recipe.name} places its own types, so there is nothing to tune")
     for warning in narrow.warnings:
         clock.warn(warning)
+    require_limits_can_be_met(baseline, limits, [precision])
+    require_finite_samples(baseline, limits)
+    if device.kind == "gpu":
+        narrow.definition.require_runnable_optimum()
     found = _Search(baseline, narrow.placement.precision, limits, rounding, budget, clock)
     if found.best is None:
         row = Row(precision, found.as_it_is, shares=baseline.model.shares(narrow))
@@ -99,8 +104,10 @@ class _Search:
         self.as_it_is: dict[str, Verdict] | None = None
         self.held_out: HeldOut | None = None
         whole = Trials(baseline, precision, rounding, clock)
-        parts = baseline.data.split() if len(baseline.data.batches) >= HOLD_OUT_FROM else ()
-        used = [whole, *(whole.on(baseline.on(part)) for part in parts)]
+        seen, held_out = split_samples(baseline)
+        used = [whole]
+        if held_out and len(baseline.data.batches) >= HOLD_OUT_FROM:
+            used += [whole.on(baseline.on_samples(part)) for part in (seen, held_out)]
         with clock.running():
             self._run(*used)
         self.best = self.best or next((each.best for each in used if each.best), None)

@@ -6,7 +6,7 @@ import os
 import re
 import threading
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -18,6 +18,9 @@ T = TypeVar("T")
 URL = "TENSORACLE_REMOTE_CACHE"
 READ_ONLY, TIMEOUT = f"{URL}_READ_ONLY", f"{URL}_TIMEOUT"
 HOME = "cli-v1"
+PAGE = 1000  # Objects in one request for a listing.
+_OBJECT = re.compile(r"/[0-9a-f]{16}/[0-9a-f]{32}\.[^/]+$")
+_FALSE = ("", "0", "false", "no", "off")  # Any other word is the safer meaning: read only.
 _USUAL_TIMEOUT = 10.0
 _SLOWEST = 4 << 20  # Bytes a second. A transfer gets time for its size at this rate, on top of the timeout.
 _FULL = ("XMinioStorageFull", "XMinioAdminBucketQuotaExceeded", "QuotaExceeded", "InsufficientStorage")
@@ -32,7 +35,7 @@ class Connection:
 
     def __init__(self, url: str) -> None:
         self._url, self.shown = url, re.sub(r"[?#].*", "", re.sub(r"(^|(?<=://))(?!.*://).*@", "", url, flags=re.S))
-        self.is_read_only = os.environ.get(READ_ONLY, "") not in ("", "0")
+        self.is_read_only = os.environ.get(READ_ONLY, "").strip().lower() not in _FALSE
         try:
             self._timeout = float(os.environ.get(TIMEOUT) or _USUAL_TIMEOUT)
         except ValueError:
@@ -41,7 +44,9 @@ class Connection:
             raise InputError(f"{TIMEOUT} is a number of seconds, up to a day, not {os.environ[TIMEOUT]!r}")
 
     def sizes(self, folder: str = "") -> dict[str, int]:
-        """Of each object below the folder."""
+        """The size of each object below the folder."""
+        if self._bounded(lambda fs, _: _is_s3(fs)):
+            return self._sizes_in_s3(folder)
 
         def listed(fs: Any, home: str) -> dict[str, int]:
             fs.invalidate_cache()
@@ -49,13 +54,39 @@ class Connection:
                 found = fs.ls(f"{home}/{folder}", detail=True) if folder else fs.find(home, detail=True).values()
             except FileNotFoundError:
                 return {}
-            return {each["name"].removeprefix(f"{home}/"): each["size"] for each in found if each["type"] == "file"}
+            sizes = {each["name"]: each.get("size") for each in found if each["type"] == "file"}
+            # A web server's listing is a page of links, with no sizes.
+            sizes |= {name: fs.size(name) for name, size in sizes.items() if size is None and _OBJECT.search(name)}
+            return {name.removeprefix(f"{home}/"): size for name, size in sizes.items() if isinstance(size, int)}
 
         return self._bounded(listed)
 
+    def _sizes_in_s3(self, folder: str) -> dict[str, int]:
+        """A page at a time, each within the time limit. s3fs would list a missing folder's whole parent."""
+
+        def page(start: dict[str, str], fs: Any, home: str) -> tuple[dict[str, int], str | None]:
+            bucket, _, root = home.partition("/")
+            prefix = f"{root}/{folder}/" if folder else f"{root}/"
+            found = fs.call_s3("list_objects_v2", Bucket=bucket, Prefix=prefix, MaxKeys=PAGE, **start)
+            sizes = {each["Key"].removeprefix(f"{root}/"): each["Size"] for each in found.get("Contents", ())}
+            return sizes, found.get("NextContinuationToken")
+
+        sizes, token = self._bounded(partial(page, {}))
+        while token:
+            more, token = self._bounded(partial(page, {"ContinuationToken": token}))
+            sizes |= more
+        return sizes
+
     def require_exists(self) -> None:
-        """An object store has no folders, so there it is the bucket that must exist."""
-        self._bounded(lambda fs, home: fs.ls(home.partition("/")[0] if fs.async_impl else home.removesuffix(HOME)))
+        """An object store has no folders, so there it is the bucket that must exist. Listing S3 tells that."""
+
+        def look(fs: Any, home: str) -> None:
+            if not fs.async_impl or _is_web(fs):
+                fs.ls(home.removesuffix(HOME))
+            elif not _is_s3(fs):
+                fs.ls(home.partition("/")[0])
+
+        self._bounded(look)
 
     def written_at(self, name: str) -> float:
         return self._bounded(lambda fs, home: fs.modified(f"{home}/{name}").timestamp())
@@ -66,6 +97,9 @@ class Connection:
         def read(fs: Any, home: str) -> bytes | None:
             try:
                 fs.invalidate_cache()
+                if _is_web(fs):  # A plain web server serves no ranges, so the file comes as a stream.
+                    with fs.open(f"{home}/{name}", "rb", block_size=0) as stream:
+                        return _read_up_to(stream, most)
                 with fs.open(f"{home}/{name}", "rb", cache_type="none") as file:
                     return file.read(min(file.size, most))
             except FileNotFoundError:
@@ -77,6 +111,8 @@ class Connection:
         """Whole or not at all. An object store sees to that itself, and elsewhere a rename does."""
 
         def write(fs: Any, home: str) -> None:
+            if _is_web(fs):
+                raise NotImplementedError
             path = first = f"{home}/{name}"
             if not fs.async_impl:
                 fs.makedirs(path.rpartition("/")[0], exist_ok=True)
@@ -141,11 +177,28 @@ class Connection:
         return results[0]
 
 
+def _read_up_to(stream: Any, most: int) -> bytes:
+    content = bytearray()
+    while len(content) < most and (part := stream.read(min(most - len(content), 1 << 20))):
+        content += part
+    return bytes(content)
+
+
+def _is_web(fs: Any) -> bool:
+    return "http" in fs.protocol
+
+
+def _is_s3(fs: Any) -> bool:
+    return "s3" in fs.protocol
+
+
 def _cause(error: Exception) -> str:
     number = getattr(error, "errno", None)
     code = re.search(r"An error occurred \(([A-Za-z]{1,40})\)", str(error.__cause__))  # S3's own, as botocore has it.
     if number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) or (code and code[1] in _FULL):
         return "is full"
+    if isinstance(error, NotImplementedError):
+        return "can only be fetched from"
     if isinstance(error, PermissionError):
         return "refuses access"
     if isinstance(error, FileNotFoundError):

@@ -41,15 +41,36 @@ class Sharing:
         return None
 
     def share(self, manifest: Manifest, plan: Path, *, is_new: bool) -> None:
-        """A plan that was built earlier goes up too if the store lacks it, as after an outage."""
-        if not self._may_write() or (not is_new and self._memo(manifest).exists()):
+        """A plan that was built earlier goes up too if the store lacks it, as after an outage or a prune."""
+        if not self._may_write() or (not is_new and self._needs_no_upload(manifest)):
             return
         stem = objects.stem_of(manifest.key)
         with self._trying("the plan was not uploaded", reading=False):
-            if is_new or stem not in objects.stems(self._store.sizes(objects.folder_of(manifest.key))):
+            if is_new or not self._has(manifest):
                 self._store.put(objects.plan_name(stem, manifest), plan, manifest.plan_bytes)
                 self._store.put(f"{stem}.{objects.MANIFEST}", manifest.encode())
             self._remember(manifest)
+
+    def _has(self, manifest: Manifest) -> bool:
+        return objects.stem_of(manifest.key) in objects.stems(self._store.sizes(objects.folder_of(manifest.key)))
+
+    def _needs_no_upload(self, manifest: Manifest) -> bool:
+        """A plan that the store has had needs nothing of it. So a store that is now down or gone draws no warning."""
+        if not self._memo(manifest).exists():
+            return False
+        outage = layout.memos() / f"{digest.of_json([self._store.shown, 'outage'])}.json"
+        with suppress(OSError):
+            if time.time() - outage.stat().st_mtime < _RESTS_FOR:
+                return True
+        try:
+            if self._has(manifest):
+                return True
+            self._store.require_exists()
+        except StoreError:
+            with suppress(OSError):
+                outage.touch()
+            return True
+        return False
 
     def fetch_kernels(self, key: str, name: str) -> bytes | None:
         """They carry their own digest, which the caller checks."""

@@ -15,21 +15,35 @@ if TYPE_CHECKING:
     from tensoracle_cli.workflows.optimize import Optimized
 
 
-def gate_command(result: "Optimized", samples: Path, limits: Limits) -> str | None:
-    words = [
-        "tensoracle",
-        "check",
-        result.source.recipe,
-        *result.source.weights,
-        *result.arguments,
-        "--samples",
-        samples,
-    ]
-    words += ["--limits", limits.path] if limits.path else []
-    for name, value in (limits.flags.given() | limits.flags.options()).items():
-        words += [f"--{name.replace('_', '-')}", *([] if value is True else [value])]
-    words += ["--device", "gpu"] if result.device.kind == "gpu" else []
-    return shlex.join(map(str, words)) if result.chosen else None
+def gate_command(result: "Optimized", samples: Path, limits: Limits, device: str) -> str | None:
+    """The `check` that passes the choice on these samples. `device` is the one that was asked for."""
+    if result.chosen is None:
+        return None
+    words: list[object] = ["tensoracle", "check", result.source.recipe, *result.source.weights, *result.arguments]
+    words += ["--samples", samples]
+    settings = limits.flags.given() | limits.flags.options()
+    if not _is_judged(result):  # With limits that judge nothing, `check` would exit 3.
+        settings = {}
+        for verdict in result.chosen.judged.values():
+            settings |= verdict.limit.options()
+    elif limits.path:
+        words += ["--limits", limits.path]
+    for name, value in settings.items():
+        flag = f"--{name.replace('_', '-')}"
+        if value is True:
+            words.append(flag)
+        elif value is not False:
+            words += [flag, value]
+    if result.device.kind == "gpu" or device == "cpu":
+        words += ["--device", result.device.kind]
+    return shlex.join(map(str, words))
+
+
+def _is_judged(result: "Optimized") -> bool:
+    """Whether a limit applies to the choice. On the oracle, fp32 has nothing to be compared with."""
+    if result.chosen is None or (result.chosen.precision == FP32 and result.device.kind != "gpu"):
+        return False
+    return any(verdict.limit for verdict in result.chosen.judged.values())
 
 
 def _gain(result: "Optimized", candidate: "Candidate") -> float | None:
@@ -73,10 +87,11 @@ def optimized_json(result: "Optimized", gate: str | None) -> dict[str, Any]:
         "device": result.device.kind,
         "speed_measured": result.device.kind == "gpu",
         "stopped_early": result.stopped_early,
-        "samples": {"seen": result.seen, "held_out": result.held_out},
+        "samples": {"seen": len(result.seen), "held_out": len(result.held_out)},
         "chosen": result.chosen and _candidate_json(result, result.chosen) | more,
         "candidates": [_candidate_json(result, each) for each in result.candidates],
         "files": [result.folder / name for name in result.files],
+        "earlier_files": [result.folder / name for name in result.earlier_files],
         "gate": gate,
     }
 
@@ -101,7 +116,9 @@ def optimized_document(result: "Optimized", gate: str | None) -> Document:
         ]
         for each in result.candidates
     ]
-    heading = f"Errors against fp32 on {counted(result.held_out, 'held-out sample')}, on {result.device.description}."
+    heading = (
+        f"Errors against fp32 on {counted(len(result.held_out), 'held-out sample')}, on {result.device.description}."
+    )
     reasons = [Line(f"{each.precision}: {each.reason}.", "quiet") for each in result.candidates if each.reason]
     points = [
         (str(each.precision), x, each.error)
@@ -122,6 +139,10 @@ def _ending(result: "Optimized", gate: str | None) -> Iterator[Line]:
     yield Line(f"Wrote {', '.join(result.files)} in {result.folder}.")
     if not (chosen := result.chosen):
         yield Line("Nothing meets the limits, not even fp32.", "bad")
+        if result.earlier_files:
+            yield Line(
+                f"Left from an earlier run, and not judged by these limits: {', '.join(result.earlier_files)}.", "bad"
+            )
         return
     is_alone = (
         chosen.precision == FP32 and not result.stopped_early and sum(each.passed for each in result.candidates) == 1
@@ -131,11 +152,15 @@ def _ending(result: "Optimized", gate: str | None) -> Iterator[Line]:
     for name, verdict in chosen.judged.items():
         if verdict.limit:
             yield Line(f"  {name}, held out: {say.in_figures(verdict)}")
+        yield from (Line(f"{name}: {note}") for note in verdict.notes)
     if result.device.kind != "gpu":
         yield Line("  Speed was not measured: the choice went by the share of narrow arithmetic, and by size.")
     elif gain := _gain(result, chosen):
         yield Line(f"  {figure(chosen.gpu_ms)} ms, {gain:.2f} times as fast as fp16.")
     else:
         yield Line(f"  {figure(chosen.gpu_ms)} ms. fp16 did not pass, so it was not timed.")
-    yield Line("To gate it in CI:")
+    if _is_judged(result):
+        yield Line("To gate it in CI:")
+    else:
+        yield Line("No limit can judge fp32 here, so this gate only checks that its outputs are finite:")
     yield Line(f"  {gate}")

@@ -31,6 +31,7 @@ def outputs_json(verdicts: Mapping[str, Verdict] | None) -> dict[str, Any] | Non
             "worst_sample": verdict.worst_sample,
             "of_worst_sample": verdict.of_worst_sample and as_dict(verdict.of_worst_sample.comparison),
             "failed_samples": verdict.failed_samples,
+            "notes": verdict.notes,
         }
         for name, verdict in verdicts.items()
     }
@@ -69,7 +70,7 @@ def _worst(verdict: Verdict) -> str | None:
 def details(label: str, verdict: Verdict) -> Iterator[Line]:
     for problem in verdict.problems:
         yield Line(f"{label}: {problem}", "bad")
-    yield from samples_lines(label, verdict)
+    yield from remarks(label, verdict)
     if worst := _worst(verdict):
         yield Line(f"{label}: {worst}")
     if verdict.would_pass:
@@ -79,7 +80,9 @@ def details(label: str, verdict: Verdict) -> Iterator[Line]:
         yield Line(f"{label}: would pass with {flags}")
 
 
-def samples_lines(label: str, verdict: Verdict) -> Iterator[Line]:
+def remarks(label: str, verdict: Verdict) -> Iterator[Line]:
+    for note in verdict.notes:
+        yield Line(f"{label}: {note}")
     if alone := verdict.of_worst_sample:
         figures = [f"rel L2 {figure(alone.comparison.relative_l2_error)}"]
         figures += [f"{metric.title} {row_figure(alone, metric)}" for metric in limited_row_metrics([alone])]

@@ -138,7 +138,9 @@ def _next_steps(row: "Row") -> Iterator[str]:
     precision = row.precision
     if row.status != "failed":
         return
-    if any(found.problem for found in row.engine.values()):
+    if row.pass_fault:
+        yield row.pass_fault.way_round
+    elif any(found.problem for found in row.engine.values()):
         yield "leave layers wide with --keep, to find the one that TensorRT gets wrong"
     elif precision == FP32:
         yield "no precision is at fault: compare the recipe's layers and the data with the model's own code"
@@ -157,7 +159,7 @@ def _row_lines(row: "Row") -> Iterator[Line]:
         yield Line(f"{row.precision}: not judged: {row.error.message}", "bad")
     yield from (Line(f"{row.precision}: {defect}", "bad") for defect in row.defects)
     for name, verdict in row.judged.items():
-        yield from (say.details if verdict.problems else say.samples_lines)(f"{row.precision} {name}", verdict)
+        yield from (say.details if verdict.problems else say.remarks)(f"{row.precision} {name}", verdict)
     yield from (Line(f"{row.precision}: {note}") for note in row.notes)
     if row.shares.narrow is not None and row.shares.narrow < 1:
         yield Line(f"{row.precision}: {row.shares.narrow:.1%} of the arithmetic on constant weights is {row.precision}")
@@ -188,13 +190,19 @@ def checked_document(checked: "Checked") -> Document:
         lines = [*_row_lines(row), *(Line(f"{row.precision}: next: {step}") for step in _next_steps(row))]
         blocks.append(Fold(f"{row.precision}: {row.status}", lines, plots[:_MOST_PLOTS], TONES[row.status]))
     blocks += [Line(f"Note: {note}.", "quiet") for note in checked.notes]
+    cases = [case for row in rows for case in _row_cases(row, checked.outputs, checked.device.description)]
     verdict = say.conclusion(checked.passed, checked.limits_given, _basis(on_gpu))
+    if checked.baseline_error:
+        cases.append(Case("check", "baseline", "error", checked.baseline_error.message))
+        verdict = Line("Nothing could be compared with the baseline.", "bad")
+    elif checked.error:
+        verdict = Line("Not every precision could be judged.", "bad")
     return Document(
         f"tensoracle check: {checked.source.name}",
         blocks,
         [say.overview({f"{row.precision} {name}": each for row in rows for name, each in row.judged.items()})],
-        [case for row in rows for case in _row_cases(row, checked.outputs, checked.device.description)],
-        Line("Not every precision could be judged.", "bad") if checked.error else verdict,
+        cases,
+        verdict,
     )
 
 

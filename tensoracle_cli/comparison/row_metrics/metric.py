@@ -14,6 +14,7 @@ class RowMetric:
     title: str
     help: str
     neutral: float  # The value that an element takes where it is left out.
+    error_power: int = 2  # Its distance from perfect grows as this power of the errors' size.
     needs_a_choice: bool = False  # It says nothing of a row of one element.
     of_worst_row: bool = False  # Otherwise it is the mean over the rows.
     start: Callable[[Any, Any], State]  # From float64 candidate and reference, rows x some of their columns.

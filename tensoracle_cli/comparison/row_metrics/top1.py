@@ -26,6 +26,7 @@ METRIC = RowMetric(
     title="top-1",
     help="The smallest share of rows whose largest element must stay the same.",
     neutral=-math.inf,
+    error_power=1,
     needs_a_choice=True,
     start=start,
     join=join,

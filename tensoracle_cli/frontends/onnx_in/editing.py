@@ -93,21 +93,34 @@ class Editor:
             return None
         return [dim.dim_value if dim.HasField("dim_value") else -1 for dim in self.types[name].tensor_type.shape.dim]
 
-    def rewrite(self, change: "Callable[[Patch], None]", op_types: Sequence[str]) -> None:
-        """A node stays as it is unless `change` adds some in its place."""
+    def rewrite(self, change: "Callable[[Patch], None]", op_types: Sequence[str], domain: str | None = None) -> bool:
+        """A node stays as it is unless `change` adds some in its place. Returns whether any has changed."""
+        has_changed = False
         for graph in reversed([*every("GraphProto", self.model), *self.model.functions]):
             patches = {
                 at: Patch(self, node)
                 for at, node in enumerate(graph.node)
-                if node.op_type in op_types and is_standard(node)
+                if node.op_type in op_types and (node.domain == domain if domain else is_standard(node))
             }
             for patch in patches.values():
                 change(patch)
             for at, patch in reversed(patches.items()):
                 if patch.nodes:
+                    has_changed = True
                     del graph.node[at]
                     for node in reversed(patch.nodes):
                         graph.node.insert(at, node)
+        return has_changed
+
+    def drop_unread_initializers(self) -> None:
+        """The parser looks at every initializer, and has no type for some codes."""
+        read = {name for node in every("NodeProto", self.model) for name in node.input}
+        for graph in every("GraphProto", self.model):
+            read |= {value.name for value in (*graph.input, *graph.output)}
+            for at in reversed(range(len(graph.initializer))):
+                if graph.initializer[at].name not in read:
+                    self.places.pop(graph.initializer[at].name, None)
+                    del graph.initializer[at]
 
 
 class Patch:
@@ -143,6 +156,11 @@ class Patch:
         array = np.asarray(value)
         made = self.add("Constant", value=numpy_helper.from_array(array.astype("f") if array.dtype == "d" else array))
         return self.add("CastLike", made, like) if like else made
+
+    def initializer(self, role: str, values: Array) -> str:
+        name = self.fresh(role)
+        self.editor.model.graph.initializer.append(numpy_helper.from_array(np.ascontiguousarray(values), name))
+        return name
 
     def again(self, inputs: Sequence[str] = (), outputs: Sequence[str] = (), **attributes: Any) -> str:
         """The node itself, with other first inputs, outputs or attributes. An attribute of None is removed."""

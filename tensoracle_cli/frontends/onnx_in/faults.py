@@ -49,6 +49,21 @@ def require_parsable(editor: Editor) -> None:
             raise UnsupportedError(
                 f"TensorRT-RTX cannot parse {path} at {where}, which needs a plugin", hint=EXTRA_HINT
             )
+        if (
+            node.op_type in ("ScatterElements", "ScatterND")
+            and attribute(node, "reduction", "none") != "none"
+            and is_rtx
+        ):
+            raise UnsupportedError(  # The parser's own refusal names no node.
+                f"TensorRT-RTX cannot parse {path} at {where}, as it has a reduction",
+                hint="Write it in the model as a product with a one-hot matrix, and export that.",
+            )
+        if is_standard(node) and "Sequence" in node.op_type and node.op_type != "ReverseSequence":
+            raise UnsupportedError(
+                f"TensorRT cannot parse {path} at {where}: it has no sequences, and this one's length or positions "
+                "are not constant",
+                hint="Export the model with static sizes on the axis that is split, or with slices in its place.",
+            )
         if node.op_type in ("QuantizeLinear", "DequantizeLinear") and is_asymmetric(editor, node):
             raise AsymmetricError(
                 f"{path} has unsigned codes or a zero point at {where}, and TensorRT takes only symmetric Q/DQ",

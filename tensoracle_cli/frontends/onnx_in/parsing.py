@@ -1,6 +1,7 @@
 """An ONNX file as a network, through TensorRT's own parser."""
 
 import ast
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,13 +11,17 @@ import onnx
 from google.protobuf.message import EncodeError  # type: ignore[import-untyped]
 from onnx import TensorProto, helper
 
+from tensoracle_cli.arrays import Array
+from tensoracle_cli.declaration import ValueRange
 from tensoracle_cli.deferred import FLOATS, Deferred
 from tensoracle_cli.dtypes import is_float
 from tensoracle_cli.errors import InputError, UnsupportedError
 from tensoracle_cli.files import stdout_to_stderr
 from tensoracle_cli.frontends.onnx_in import faults
+from tensoracle_cli.frontends.onnx_in.branches import fix_conditions
 from tensoracle_cli.frontends.onnx_in.editing import Editor, every, name_of
 from tensoracle_cli.frontends.onnx_in.loading import load
+from tensoracle_cli.frontends.onnx_in.packed_matmuls import unpack_matmuls
 from tensoracle_cli.frontends.onnx_in.repairs import repair
 from tensoracle_cli.frontends.onnx_in.widening import NARROW, widen
 from tensoracle_cli.network.definition import Network
@@ -38,13 +43,16 @@ class Prepared:
     modules: dict[str, str]  # Node -> the PyTorch module that it came from.
     output_axes: dict[tuple[str, int], str] = field(default_factory=dict)
     places: dict[str, Place] = field(default_factory=dict)  # The initializers whose values `content` lacks.
+    fixed_inputs: Mapping[str, Array] = field(default_factory=dict)  # They chose a branch, and are inputs no more.
 
 
-def prepare(path: Path, *, widened: bool = False) -> Prepared:
-    """Repaired, and with fp32 inputs."""
+def prepare(path: Path, *, widened: bool = False, values: Mapping[str, ValueRange] | None = None) -> Prepared:
+    """Repaired, and with fp32 inputs. `values` may fix the inputs that choose a branch."""
     model, places, external = load(path)
-    editor = Editor(model, path, places)
     try:
+        fixed_inputs = fix_conditions(model, values or {})
+        unpack_matmuls(Editor(model, path, places), as_floats=widened)
+        editor = Editor(model, path, places)
         if widened:
             widen(editor)
             editor = Editor(model, path, places)  # Its values and types are others now.
@@ -57,6 +65,8 @@ def prepare(path: Path, *, widened: bool = False) -> Prepared:
         ValueError,
         TypeError,
         IndexError,
+        KeyError,
+        ZeroDivisionError,
         RuntimeError,
         onnx.defs.SchemaError,
         onnx.checker.ValidationError,
@@ -73,7 +83,7 @@ def prepare(path: Path, *, widened: bool = False) -> Prepared:
         for axis, dim in enumerate(value.type.tensor_type.shape.dim)
         if dim.dim_param
     }
-    return Prepared(content, path, external, doubts, modules, axes, places)
+    return Prepared(content, path, external, doubts, modules, axes, places, fixed_inputs)
 
 
 def as_it_stands(path: Path) -> Prepared:

@@ -8,14 +8,19 @@ import onnx
 from onnx import TensorProto, helper
 
 from tensoracle_cli.frontends.onnx_in.editing import Editor, Patch, every, given
+from tensoracle_cli.frontends.onnx_in.sequences import SEQUENCE_OPERATORS, unroll_sequences
+
+_MOST_SCATTERED_TO = 1024  # The size of an axis. The repair of a scatter takes that many times its memory.
 
 
 def repair(editor: Editor) -> None:
     # In a function a node's attributes and types depend on the call.
-    if any(node.op_type in _REPAIRS for function in editor.model.functions for node in every("NodeProto", function)):
+    in_functions = {node.op_type for function in editor.model.functions for node in every("NodeProto", function)}
+    if not in_functions.isdisjoint((*_REPAIRS, *SEQUENCE_OPERATORS)):
         from onnx import inliner
 
         editor.model = inliner.inline_local_functions(editor.model)
+    unroll_sequences(editor)
     editor.rewrite(lambda patch: _REPAIRS[patch.node.op_type](patch), list(_REPAIRS))
 
 
@@ -225,6 +230,48 @@ def _deconvolution(patch: Patch) -> None:
         patch.again(auto_pad=None, output_shape=None, pads=[*before.tolist(), *(total - before).tolist()])
 
 
+def _group_norm(patch: Patch) -> None:
+    """The parser takes a single group for one group a channel."""
+    if patch.attribute("num_groups") != 1:
+        return
+    x, scale, bias = patch.node.input
+    one, zero = (patch.constant([value], x) for value in (1.0, 0.0))
+    rows = patch.add("Reshape", x, patch.constant([0, 1, -1]))
+    normal = patch.add("InstanceNormalization", rows, one, zero, epsilon=patch.attribute("epsilon", 1e-5))
+    shape = patch.add("Shape", x)
+    channels = patch.add(
+        "Concat", patch.add("Slice", shape, *map(patch.constant, ([0], [2]))), patch.constant([-1]), axis=0
+    )
+    scale, bias = (patch.add("Reshape", each, patch.constant([-1, 1])) for each in (scale, bias))
+    patch.end("Reshape", patch.add("Add", patch.add("Mul", patch.add("Reshape", normal, channels), scale), bias), shape)
+
+
+def _non_max_suppression(patch: Patch) -> None:
+    """With no score threshold the parser takes 0, and so drops the boxes whose scores are negative."""
+    if not given(patch.node, 4):
+        overlap = given(patch.node, 3) or patch.constant([0.0])
+        patch.again([*patch.node.input[:2], given(patch.node, 2), overlap, patch.constant([-np.inf])])
+
+
+def _scatter_elements(patch: Patch) -> None:
+    """The parser has no scatter that adds. A mixture of experts counts each expert's tokens with one."""
+    data, indices, updates = patch.node.input
+    shape = patch.editor.shape(data)
+    if patch.attribute("reduction") != "add" or not shape:
+        return
+    axis = patch.attribute("axis", 0) % len(shape)
+    others = [
+        [size for at, size in enumerate(each or ()) if at != axis] for each in (shape, patch.editor.shape(indices))
+    ]
+    if not 0 < shape[axis] <= _MOST_SCATTERED_TO or others[0] != others[1] or -1 in others[0]:
+        return
+    places = np.arange(shape[axis]).reshape(-1, *[1] * (len(shape) - axis))
+    chosen, spread = (patch.add("Unsqueeze", each, axes=[axis]) for each in (indices, updates))
+    hits = [patch.add("Equal", chosen, patch.constant(each, indices)) for each in (places, places - shape[axis])]
+    sent = patch.add("Where", patch.add("Or", *hits), spread, patch.constant(0, updates))
+    patch.end("Add", data, patch.add("ReduceSum", sent, axes=[axis + 1], keepdims=0))
+
+
 def _dequantize(patch: Patch) -> None:
     """onnxruntime's quantizer stores biases as int32, which the parser refuses."""
     if patch.editor.stored_type(patch.node.input[0]) == TensorProto.INT32:
@@ -253,6 +300,9 @@ _REPAIRS: dict[str, Callable[[Patch], None]] = {
     "Conv": _convolution,
     "ConvTranspose": _deconvolution,
     "DequantizeLinear": _dequantize,
+    "GroupNormalization": _group_norm,
+    "NonMaxSuppression": _non_max_suppression,
+    "ScatterElements": _scatter_elements,
     "HammingWindow": _hamming,
     "LogSoftmax": _log_softmax,
     "MeanVarianceNormalization": _mean_variance,

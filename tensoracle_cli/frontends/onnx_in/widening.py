@@ -74,7 +74,7 @@ def _remove_pairs(editor: Editor) -> None:
                     f"{editor.path.name} cannot be widened: node {name_of(node)!r} ({node.op_type}) is in no pair",
                     hint="Give the model from before it was quantized.",
                 )
-    _drop_unread_codes(editor)
+    editor.drop_unread_initializers()
 
 
 def _bounds(editor: Editor, quantizer: Any) -> tuple[float, float] | None:
@@ -84,14 +84,3 @@ def _bounds(editor: Editor, quantizer: Any) -> tuple[float, float] | None:
         return None
     codes, step = np.iinfo(zero.dtype), float(scale.astype(np.float32).item())
     return (codes.min - zero.item()) * step, (codes.max - zero.item()) * step
-
-
-def _drop_unread_codes(editor: Editor) -> None:
-    """The parser looks at every initializer, and has no type for some codes."""
-    read = {name for node in every("NodeProto", editor.model) for name in node.input}
-    for graph in every("GraphProto", editor.model):
-        read |= {value.name for value in (*graph.input, *graph.output)}
-        for at in reversed(range(len(graph.initializer))):
-            if graph.initializer[at].name not in read:
-                editor.places.pop(graph.initializer[at].name, None)
-                del graph.initializer[at]

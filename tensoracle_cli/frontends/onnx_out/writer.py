@@ -12,6 +12,7 @@ from tensoracle_cli.arrays import Array
 from tensoracle_cli.errors import InputError
 from tensoracle_cli.frontends.onnx_out import arithmetic, attention, control, movement, quantization, windows
 from tensoracle_cli.frontends.onnx_out.scope import NVIDIA, File, NeedsOpset, Scope, dtype_of, onnx_type, unique
+from tensoracle_cli.frontends.onnx_out.sharing import share_weights
 from tensoracle_cli.ir.graph import Graph, Node
 from tensoracle_cli.ir.grids import E8M0
 from tensoracle_cli.ir.operators import Op
@@ -110,6 +111,8 @@ def _model(file: File, name: str, axes: AxisNames) -> ir.Model:
     )
     version = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", file.opset)])
     model = ir.Model(whole, ir_version=version, producer_name="tensoracle", producer_version=__version__)
+    RemoveUnusedNodesPass()(model)
+    share_weights(whole)
     RemoveUnusedNodesPass()(model)
     return model
 

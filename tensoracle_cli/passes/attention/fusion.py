@@ -12,41 +12,53 @@ from tensoracle_cli.ir.graph import Graph, Node
 from tensoracle_cli.ir.operators import PRODUCTS, Binary, Op
 from tensoracle_cli.ir.precision import Float
 from tensoracle_cli.ir.rewriter import Builder, Rewriter
+from tensoracle_cli.oracle.axes.factors import same_size
+from tensoracle_cli.oracle.axes.tracing import Axes
 from tensoracle_cli.passes.attention import masks
 from tensoracle_cli.passes.attention.operands import Operands, operands_of
-from tensoracle_cli.passes.attention.pattern import Pattern, find_attention
+from tensoracle_cli.passes.attention.pattern import Chosen, Pattern, find_attention, tensor_of
 from tensoracle_cli.passes.wanted import Wanted
 
 
 def fuse_attention(graph: Graph, wanted: Wanted) -> Graph:
-    rewriter = Rewriter(graph)
-    converted: dict[Hashable, masks.Mask] = {}  # A model's layers share one mask.
     patterns = list(filter(None, (find_attention(graph, node) for node in graph.nodes if node.op is Op.SOFTMAX)))
+    if not patterns:
+        return graph
+    rewriter = Rewriter(graph)
+    axes = Axes(graph)
     in_a_chain = chained(graph, patterns)
+    converted: dict[Hashable, masks.Mask] = {}  # A model's layers share one mask.
     for found in patterns:
         if (floats := wanted.floats_of(found.layers)) is Float.FP32:
             continue
         operands = operands_of(graph, found)
-        if not operands or not SMALLEST_NORMAL[floats.dtype] <= operands.scale <= LARGEST[floats.dtype]:
+        if not SMALLEST_NORMAL[floats.dtype] <= operands.scale <= LARGEST[floats.dtype]:
             continue
-        build, may_be_layer = rewriter.at(found.last), found.last not in in_a_chain and not graph.has_control_flow
+        is_buildable = found.last not in in_a_chain and not graph.has_control_flow
+        may_be_layer = is_buildable and operands.suit_layer and _fits_layer(axes, found)
+        is_causal = may_be_layer and masks.is_causal(graph, axes, found)
         is_grouped = may_be_layer and _is_grouped(graph, found, operands)
-        shape = graph.tensors[found.first.outputs[0]].shape
-        key = (found.chosen, *found.added, found.guarded, shape, floats, may_be_layer, is_grouped)
-        if key not in converted:
-            is_causal = may_be_layer and masks.is_causal(graph, found)
-            converted[key] = masks.Mask(causal=True) if is_causal else masks.convert(graph, found, build, is_grouped)
-        mask = converted[key]
-        if mask.causal or is_grouped:
-            result = _as_layer(build, operands, mask)
-        elif not _is_ready(found, operands):
-            result = _as_products(build, found, operands, mask)
-        else:
+        if not is_causal and (masks.blurs_scores(graph, found) or (not is_grouped and _is_ready(found, operands))):
             continue
+        build = rewriter.at(found.last)
+        key = (found.masks, found.guarded, floats, is_grouped, masks.fits_scores(axes, found))
+        if not is_causal and key not in converted:
+            converted[key] = masks.convert(graph, axes, found, build, floats, must_add=is_grouped)
+        mask = masks.Mask(causal=True) if is_causal else converted[key]
+        if is_causal or is_grouped:
+            result = _as_layer(build, operands, mask)
+        else:
+            result = _as_products(build, found, operands, mask)
         if mask.keeps_result is not None:
             result = build.binary("rows", Binary.PROD, result, mask.keeps_result)
         rewriter.substitute(found.last, result)
     return rewriter.finish()
+
+
+def _fits_layer(axes: Axes, found: Pattern) -> bool:
+    """Matmuls broadcast a batch or a mask's axis of size 1, and the attention layer does not."""
+    query, key, value = (axes.of(tensor)[0] for tensor in (*found.first.reads, found.last.reads[1]))
+    return same_size(query, key) and same_size(query, value) and masks.fits_scores(axes, found)
 
 
 def chained(graph: Graph, patterns: list[Pattern]) -> set[Node]:
@@ -76,14 +88,16 @@ def _is_scale_of_rows(graph: Graph, node: Node) -> bool:
 
 def _is_grouped(graph: Graph, found: Pattern, operands: Operands) -> bool:
     """Keys have fewer heads than queries, and the mask is one that the layer can take."""
-    given = [*found.added, *(found.chosen[:1] if found.chosen else ())]
-    fits = all(len(shape := graph.tensors[tensor].shape) < 5 or shape[1:3] == (1, 1) for tensor in given)
+    shapes = [graph.tensors[tensor_of(step)].shape for step in found.masks]
+    fits = all(len(shape) < 5 or shape[1:3] == (1, 1) for shape in shapes) and masks.is_one_sum(graph, found)
     return fits and graph.tensors[operands.query].shape[1:-2] != graph.tensors[operands.value].shape[1:-2]
 
 
 def _is_ready(found: Pattern, operands: Operands) -> bool:
     """As it is written, it fits a narrow float and fuses."""
-    fits = not found.added and (found.chosen is None or found.chosen.fill >= masks.FLOOR)
+    fits = len(found.masks) < 2 and all(
+        isinstance(step, Chosen) and step.fill >= masks.FLOORS[Float.FP16] for step in found.masks
+    )
     return fits and not found.guarded and operands.key == found.first.reads[1]
 
 
@@ -101,8 +115,8 @@ def _as_products(build: Builder, found: Pattern, operands: Operands, mask: masks
     # The query takes all the scale: on a transposed key it costs a slow copy, and on the scores it may come too late.
     query, shape = _scaled_query(build, query, scale, mask), build.shape(first.outputs[0])
     scores = build.add("scores", first.op, [query, key], "float32", shape, **attrs)
-    if mask.chosen:
-        scores = masks.choose(build, mask.chosen, scores, masks.FLOOR)
+    for chosen in mask.chosen:
+        scores = masks.choose(build, chosen, scores)
     if mask.added is not None:
         scores = build.binary("mask", Binary.SUM, scores, mask.added)
     weights = build.add("softmax", Op.SOFTMAX, [scores], "float32", build.shape(scores), axes=1 << len(shape) - 1)
@@ -110,7 +124,7 @@ def _as_products(build: Builder, found: Pattern, operands: Operands, mask: masks
 
 
 def _as_layer(build: Builder, operands: Operands, mask: masks.Mask) -> int:
-    query, key, value, key_is_transposed, scale = operands
+    query, key, value, key_is_transposed, scale, _ = operands
     written, query = build.shape(query), _scaled_query(build, query, scale, mask)
     if key_is_transposed:
         rank = len(build.shape(key))

@@ -1,103 +1,193 @@
-"""A mask in a form that a narrow float can hold.
+"""Attention's masks in a form that a narrow float can hold.
 
 A query that sees no key gives the mean of the values, or zeros where its scores are all -inf and NaN is guarded
-against. Left padding makes such rows, so they keep their meaning.
+against. Left padding makes such rows, so they keep their meaning. Only a row that was NaN may become finite.
+
+The scores are taken to be finite, and small beside the value that hides them.
 """
 
 import math
-from functools import partial, reduce
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from tensoracle_cli.arrays import Array
 from tensoracle_cli.ir.graph import Graph
-from tensoracle_cli.ir.operators import Activation, Binary, Reduction
+from tensoracle_cli.ir.operators import PRODUCTS, Activation, Binary, Reduction, Unary
+from tensoracle_cli.ir.precision import Float
 from tensoracle_cli.ir.rewriter import Builder
+from tensoracle_cli.oracle.axes.factors import same_size
+from tensoracle_cli.oracle.axes.tracing import Axes
 from tensoracle_cli.oracle.evaluate import fold
 from tensoracle_cli.passes.attention import causality
-from tensoracle_cli.passes.attention.pattern import HIDDEN, Chosen, Pattern, chosen_by, scalar
+from tensoracle_cli.passes.attention.pattern import (
+    HIDDEN,
+    Added,
+    Chosen,
+    MaskStep,
+    Pattern,
+    chosen_by,
+    scalar,
+    tensor_of,
+)
 
-FLOOR = -3e4  # Its softmax weight is exactly 0, and fp16 can hold it.
-_SWAMPS = -1e8  # Adding this in fp32 leaves nothing of a score.
+# The lowest value that a mask keeps. Its softmax weight is exactly 0, and a kernel can still double it.
+FLOORS = {Float.FP16: -3e4, Float.BF16: -1e30}
+# Adding a value up to the first of these sizes leaves a score its digits in fp32. From the second, nothing is left.
+_SPARES_SCORES, _SWAMPS_SCORES = 5e4, 1e9
 _LOWEST = float(np.finfo(np.float32).min)
 
 
 class Mask(NamedTuple):
     causal: bool = False
-    chosen: Chosen | None = None  # What it hides gets FLOOR.
+    chosen: tuple[Chosen, ...] = ()  # These come first.
     added: int | None = None  # To the scores. Each row's largest value is 0.
     keeps_query: int | None = None  # For each row: 0 where the scores must be level, and otherwise 1.
     keeps_result: int | None = None  # And 0 where the result must be 0.
 
 
-def is_causal(graph: Graph, found: Pattern) -> bool:
-    chosen, added = _parts(graph, found)
-    if chosen and not added and causality.is_causal(graph, chosen.condition, shows=chosen.shows):
+def fits_scores(axes: Axes, found: Pattern) -> bool:
+    """Whether each axis of each mask has size 1 or the scores' own size, at every shape of the inputs."""
+    scores = axes.of(found.first.outputs[0])
+    return all(
+        not axis or same_size(axis, own)
+        for step in found.masks
+        for axis, own in zip(axes.of(tensor_of(step)), scores, strict=True)
+    )
+
+
+def is_causal(graph: Graph, axes: Axes, found: Pattern) -> bool:
+    steps = _simplified(graph, found.masks)
+    scores = found.first.outputs[0]
+    only = _only_choice(steps)
+    if only and causality.is_causal(graph, axes, scores, only.condition, shows=only.shows):
         return True
-    values, sizes = _constant(graph, chosen, added), graph.tensors[found.first.outputs[0]].shape[-2:]
+    values = _constant(graph, steps)
     if values is None or not ((values == 0) | (values <= HIDDEN)).all():
         return False
-    return causality.is_lower_triangle(values == 0, *sizes)
+    return causality.is_lower_triangle(values == 0, *graph.tensors[scores].shape[-2:])
 
 
-def convert(graph: Graph, found: Pattern, build: Builder, must_add: bool) -> Mask:
+def is_one_sum(graph: Graph, found: Pattern) -> bool:
+    """Whether one added mask can stand for them all, as the attention layer needs."""
+    return not _level_with_scores(_simplified(graph, found.masks))
+
+
+def blurs_scores(graph: Graph, found: Pattern) -> bool:
+    """Whether it adds a constant such as -1e6, which rounds the scores of a hidden row as no rewrite would."""
+    added = [step.tensor for step in found.masks if isinstance(step, Added)]
+
+    def is_not_of_the_mask(tensor: int) -> bool:
+        is_float = graph.tensors[tensor].dtype == "float32"
+        return not is_float or tensor in graph.constants or graph.producer[tensor].op in PRODUCTS
+
+    read = {tensor for node in graph.ancestors(added, stop=is_not_of_the_mask) for tensor in node.reads}
+    for tensor in graph.constants.intersection((*added, *read)):
+        if graph.tensors[tensor].dtype == "float32":
+            sizes = np.abs(fold(graph, tensor))
+            if ((sizes > _SPARES_SCORES) & (sizes < _SWAMPS_SCORES)).any():
+                return True
+    return False
+
+
+def convert(graph: Graph, axes: Axes, found: Pattern, build: Builder, floats: Float, *, must_add: bool) -> Mask:
     """`must_add`: the attention layer is to take it, and that cannot choose."""
-    chosen, added = _parts(graph, found)
-    if (values := _constant(graph, chosen, added)) is not None and not values.any():
+    may_shrink = fits_scores(axes, found)  # Otherwise a mask's shape may widen the scores, and must stay.
+    steps = _simplified(graph, found.masks) if may_shrink else found.masks
+    values = _constant(graph, steps)
+    if may_shrink and values is not None and not values.any():
         return Mask()
-    mask = _as_one_sum(build, chosen, added)
-    peak = build.reduce("mask_peak", Reduction.MAX, mask, [-1], keep=True)
-    may_be_zeroed = found.guarded and (chosen is None or chosen.fill == -math.inf or bool(added))
+    floor = FLOORS[floats]
+    only = _only_choice(steps)
+    if only and only.fill != -math.inf:  # Alone, every finite fill hides alike.
+        steps = (only._replace(fill=_LOWEST),)
+    total = _applied_to_zeros(build, steps)
+    peak = build.reduce("mask_peak", Reduction.MAX, total, [-1], keep=True)
+    may_be_zeroed = found.guarded and (only is None or only.fill == -math.inf)
     keeps_result = _is_above(build, peak, -math.inf) if may_be_zeroed else None
-    if chosen and not added and not must_add:
-        return Mask(chosen=chosen, keeps_result=keeps_result)
-    # A softmax is blind to a shift, and this one brings even a row of -inf to zeros.
-    finite = (build.binary("mask", Binary.MAX, part, build.like("lowest", _LOWEST, part)) for part in (mask, peak))
-    shifted = build.activation("mask", Activation.CLIP, build.binary("mask", Binary.SUB, *finite), FLOOR, 0.0)
-    return Mask(added=shifted, keeps_query=_is_above(build, peak, _SWAMPS), keeps_result=keeps_result)
+    if only and not must_add:
+        return Mask(chosen=(only._replace(fill=floor),), keeps_result=keeps_result)
+    # A softmax is blind to a shift. A row of -inf stays level, at the floor.
+    shift = build.binary("mask", Binary.MAX, peak, build.like("lowest", _LOWEST, peak))
+    shifted = build.activation("mask", Activation.CLIP, build.exact_difference("mask", total, shift), floor, 0.0)
+    size = build.unary("mask_size", Unary.NEG, build.unary("mask_size", Unary.ABS, shift))
+    return Mask(
+        chosen=tuple(step._replace(fill=0.0) for step in _level_with_scores(steps)),
+        added=shifted,
+        keeps_query=_is_above(build, size, -_SWAMPS_SCORES / 10),
+        keeps_result=keeps_result,
+    )
 
 
-def _parts(graph: Graph, found: Pattern) -> tuple[Chosen | None, list[int]]:
-    """Adding where(c, 0, -inf) is choosing by c."""
-    node = graph.producer.get(found.added[0]) if len(found.added) == 1 and not found.chosen else None
+def _only_choice(steps: Sequence[MaskStep]) -> Chosen | None:
+    return steps[0] if len(steps) == 1 and isinstance(steps[0], Chosen) else None
+
+
+def _level_with_scores(steps: Sequence[MaskStep]) -> list[Chosen]:
+    """The choices whose fill may come level with a score that another mask has lowered."""
+    if len(steps) == 1:
+        return []
+    return [step for step in steps if isinstance(step, Chosen) and step.fill > -_SWAMPS_SCORES]
+
+
+def _simplified(graph: Graph, steps: tuple[MaskStep, ...]) -> tuple[MaskStep, ...]:
+    """Alone, adding where(c, 0, -inf) is choosing by c."""
+    node = graph.producer.get(steps[0].tensor) if len(steps) == 1 and isinstance(steps[0], Added) else None
     choice = chosen_by(graph, node) if node else None
-    if choice and scalar(graph, choice[0]) == 0 and choice[1].fill <= _SWAMPS:
-        return choice[1]._replace(condition=_without_true_parts(graph, choice[1].condition)), []
-    return found.chosen, found.added
+    if choice is None:
+        return steps
+    shown, chosen = choice
+    if scalar(graph, shown) != 0 or chosen.fill > -_SWAMPS_SCORES:
+        return steps
+    return (chosen._replace(condition=_without_true_parts(graph, chosen.condition)),)
 
 
 def _without_true_parts(graph: Graph, condition: int) -> int:
     """An exporter widens a mask of keys to every query by an `and` with a constant, which the kernel must then read."""
     node = graph.producer.get(condition)
-    for kept, other in (node.reads, node.reads[::-1]) if node and node.operator is Binary.AND else ():
+    if node is None or node.operator is not Binary.AND:
+        return condition
+    for kept, other in (node.reads, node.reads[::-1]):
         if other in graph.constants and fold(graph, other).all():
             return kept
     return condition
 
 
-def _constant(graph: Graph, chosen: Chosen | None, added: list[int]) -> Array | None:
-    """What a mask adds to the scores, where no input decides that."""
-    if not graph.constants.issuperset((*added, *(chosen[:1] if chosen else ()))):
+def _constant(graph: Graph, steps: Sequence[MaskStep]) -> Array | None:
+    """What the masks make of scores that are all 0, where no input decides that."""
+    if not graph.constants.issuperset(map(tensor_of, steps)):
         return None
-    values = sum((fold(graph, tensor) for tensor in added), np.zeros((), np.float32))
-    return np.where(fold(graph, chosen.condition) == chosen.shows, values, chosen.fill) if chosen else values
+    values: Array = np.zeros((), np.float32)
+    with np.errstate(all="ignore"):
+        for step in steps:
+            given = fold(graph, tensor_of(step))
+            values = np.where(given == step.shows, values, step.fill) if isinstance(step, Chosen) else values + given
+    return values
 
 
-def _as_one_sum(build: Builder, chosen: Chosen | None, added: list[int]) -> int:
-    if chosen is None:
-        return reduce(partial(build.binary, "mask", Binary.SUM), added)
-    zero = build.constant("mask_zero", np.zeros([1] * len(build.shape(chosen.condition))), "float32")
-    shown = _as_one_sum(build, None, added) if added else zero
-    return choose(build, chosen, shown, chosen.fill if chosen.fill == -math.inf else _LOWEST)
+def _applied_to_zeros(build: Builder, steps: Sequence[MaskStep]) -> int:
+    """What the masks make of scores that are all 0."""
+    first, *others = steps
+    if isinstance(first, Added):
+        total = first.tensor
+    else:
+        zero = build.constant("mask_zero", np.zeros([1] * len(build.shape(first.condition))), "float32")
+        total = choose(build, first, zero)
+    for step in others:
+        if isinstance(step, Chosen):
+            total = choose(build, step, total)
+        else:
+            total = build.binary("mask", Binary.SUM, total, step.tensor)
+    return total
 
 
-def choose(build: Builder, chosen: Chosen, shown: int, fill: float) -> int:
-    hidden = build.like("mask_fill", fill, shown)
+def choose(build: Builder, chosen: Chosen, shown: int) -> int:
+    hidden = build.like("mask_fill", chosen.fill, shown)
     return build.select("mask", chosen.condition, *((shown, hidden) if chosen.shows else (hidden, shown)))
 
 
-def _is_above(build: Builder, peak: int, bound: float) -> int:
+def _is_above(build: Builder, x: int, bound: float) -> int:
     """1 or 0."""
-    test = build.compare("mask_test", Binary.GREATER, peak, build.like("mask_bound", bound, peak))
-    return build.select("mask_rows", test, build.like("one", 1, peak), build.like("zero", 0, peak))
+    test = build.compare("mask_test", Binary.GREATER, x, build.like("mask_bound", bound, x))
+    return build.select("mask_rows", test, build.like("one", 1, x), build.like("zero", 0, x))

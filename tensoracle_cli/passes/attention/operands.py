@@ -20,10 +20,11 @@ class Operands(NamedTuple):
     value: int
     key_is_transposed: bool  # Its last two axes are (width, tokens).
     scale: float
+    suit_layer: bool = True  # Otherwise their shapes are such as only matmuls take.
 
 
-def operands_of(graph: Graph, found: Pattern) -> Operands | None:
-    """None where their shapes are not attention's. Keys and values that were repeated over a group come unrepeated."""
+def operands_of(graph: Graph, found: Pattern) -> Operands:
+    """Keys and values that were repeated over a group come unrepeated."""
     (query, query_scale), (key, key_scale) = (_unscaled(graph, tensor) for tensor in found.first.reads)
     value, transposed = found.last.reads[1], found.first.attrs["op1"] == "NONE"
     q, k, v = (graph.tensors[tensor].shape for tensor in (query, key, value))
@@ -32,7 +33,7 @@ def operands_of(graph: Graph, found: Pattern) -> Operands | None:
     shared = groups in (heads, (*heads[:-1], 1)) and -1 not in heads
     batches_agree = q[0] == k[0] == v[0] or 1 not in (q[0], k[0], v[0])
     if not (shared and batches_agree and groups == v[1:-2] and q[-1] == k[-1] == v[-1] > 0):
-        return None
+        return Operands(found.first.reads[0], found.first.reads[1], value, transposed, found.scale, suit_layer=False)
     scale = found.scale * query_scale * key_scale
     keys, values = _sources(graph, key, transposed), _sources(graph, value, False)
     if (fewest := min(keys.keys() & values.keys(), default=0)) and (fewest < heads[0] or key != found.first.reads[1]):

@@ -1,6 +1,6 @@
 """Finding softmax(mask(scale * Q K^T)) V in a graph, as recipes and exporters write it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from tensoracle_cli.ir.graph import Graph, Node
@@ -18,14 +18,26 @@ class Chosen(NamedTuple):
     fill: float
 
 
+class Added(NamedTuple):
+    """A mask, or a bias, that is added to the scores."""
+
+    tensor: int
+
+
+MaskStep = Chosen | Added
+
+
+def tensor_of(step: MaskStep) -> int:
+    return step.condition if isinstance(step, Chosen) else step.tensor
+
+
 @dataclass
 class Pattern:
     first: Node  # Q K^T
     last: Node  # weights V
     layers: list[Node]
     scale: float = 1.0
-    chosen: Chosen | None = None
-    added: list[int] = field(default_factory=list)  # Tensors that are added to the scores.
+    masks: tuple[MaskStep, ...] = ()  # In the order in which they are applied, after the scale.
     guarded: bool = False  # Weights that are NaN become 0, as PyTorch exports it.
 
 
@@ -55,8 +67,8 @@ def find_attention(graph: Graph, softmax: Node) -> Pattern | None:
 
 
 def _follow_up(graph: Graph, found: Pattern, scores: int, reader: Node) -> bool:
-    """From the softmax to the first matmul: one choice, then additions, then scalings."""
-    stage = 0
+    """From the softmax to the first matmul: any masks, and then any scalings."""
+    has_scaled = False
     while (node := graph.producer.get(scores)) and _only_for(graph, scores, reader):
         found.layers.append(node)
         if node.op is Op.MATRIX_MULTIPLY:
@@ -65,13 +77,17 @@ def _follow_up(graph: Graph, found: Pattern, scores: int, reader: Node) -> bool:
         if _is_identity(graph, node):
             source = node.reads[0]
         elif scaled := scaling(graph, node):
-            source, found.scale, stage = scaled[0], found.scale * scaled[1], 2
-        elif node.operator is Binary.SUM and stage <= 1:
+            source, factor = scaled
+            found.scale *= factor
+            has_scaled = True
+        elif has_scaled:
+            return False
+        elif node.operator is Binary.SUM:
             source, other = node.reads if _leads_to_matmul(graph, node.reads[0]) else node.reads[::-1]
-            found.added.append(other)
-            stage = 1
-        elif stage == 0 and (choice := chosen_by(graph, node)):
-            source, found.chosen, stage = choice[0], choice[1], 1
+            found.masks = (Added(other), *found.masks)
+        elif choice := chosen_by(graph, node):
+            source, chosen = choice
+            found.masks = (chosen, *found.masks)
         else:
             return False
         if not _same_shape(graph, source, scores):
@@ -89,11 +105,11 @@ def chosen_by(graph: Graph, node: Node) -> tuple[int, Chosen] | None:
     return None
 
 
-def _leads_to_matmul(graph: Graph, tensor: int, depth: int = 4) -> bool:
+def _leads_to_matmul(graph: Graph, tensor: int, depth: int = 8) -> bool:
     node = graph.producer.get(tensor)
     if node is None or tensor in graph.constants or not depth:
         return False
-    is_step = node.operator in (Binary.SUM, Binary.PROD, Binary.DIV) or _is_identity(graph, node)
+    is_step = node.operator in (Binary.SUM, Binary.PROD, Binary.DIV, Op.SELECT) or _is_identity(graph, node)
     return node.op is Op.MATRIX_MULTIPLY or (is_step and any(_leads_to_matmul(graph, t, depth - 1) for t in node.reads))
 
 
