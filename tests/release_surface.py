@@ -107,7 +107,7 @@ SECOND_SCRIPT = f"""{FIRST_SCRIPT.rstrip()}
     optimize {SAMPLES} --atol 1 --time-limit 0s -o first
     optimize {SAMPLES} -o none
     inspect best/model.plan
-    run best/model.plan --input inputs.npz -o best.npz
+    run best/model.plan --input samples/0.npz -o best.npz
     cache ls --remote
 """
 SCRIPTS = {FIRST: FIRST_SCRIPT, SECOND: SECOND_SCRIPT}
@@ -120,7 +120,7 @@ GPU_SCRIPT = f"""
     bench {DATA} -p fp16 --iterations 5 --layers --json > bench.json
     bench {DATA} -p fp16 --iterations 5 --baseline bench.json --max-regression 100
     optimize {SAMPLES} -p fp16 --max-rel-l2 0.01 --device gpu -o best
-    run best/model.plan --input inputs.npz -o outputs.npz
+    run best/model.plan --input samples/0.npz -o outputs.npz
 """
 
 

@@ -11,6 +11,7 @@ import pytest
 import release_surface
 from helpers import DATA, python, relative_l2
 from release_surface import FIRST, SECOND
+from tensoracle_cli.comparison.regression import load_earlier
 
 each_release = pytest.mark.parametrize("release", [FIRST, SECOND])
 
@@ -54,6 +55,12 @@ def test_every_command_keeps_its_exit_code_and_its_json_keys():
 @pytest.mark.gpu
 def test_every_command_on_a_gpu_keeps_its_exit_code_and_its_json_keys():
     require_same_commands(release_surface.commands(release_surface.GPU_SCRIPT), released(SECOND, "gpu-commands"))
+
+
+def test_a_released_bench_result_is_still_a_baseline():
+    earlier = load_earlier(DATA / SECOND / "bench.json", 0.1, "bench")
+    earlier.require_same("another kind of GPU", "gpu", now=released(SECOND, "bench")["gpu"])
+    assert 0 < earlier.number("precisions", "fp16", "gpu", "median_ms") < 10
 
 
 def test_check_takes_the_same_rows_by_default(cli):

@@ -25,6 +25,7 @@ class Reason(Enum):
     INTEGERS = "integers need their digits"
     CONSTANT_TOO_LARGE = "the constant {name!r} contains {value:.3g}, beyond {floats}'s range of ±{largest:.5g}"
     CONSTANT_TOO_SMALL = "the constant {name!r} is too small for {floats}"
+    BLURS_SCORES = "it adds a mask of {value:.3g} to scores, and {floats} would lose their digits"
     INPUT_OUT_OF_RANGE = "its input may not fit {floats}"
     NOT_RETYPABLE = "this type of layer is not narrowed"
     BF16_DECONVOLUTION = "TensorRT-RTX cannot build a bf16 deconvolution"

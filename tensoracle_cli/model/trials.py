@@ -36,14 +36,15 @@ class Trials:
         self.count, self._batch_keys = 0, [object() for _ in range(len(baseline.data.batches) or 1)]
         # Of the last search so far: the layers, and what they are kept in.
         self.best: tuple[list[str], Precision] | None = None
-        self._memory, self._worst, self._has_overflowed = Memory(), 0, False
+        self._memory, self._worst = Memory(), 0
+        self._overflowed: set[Rules] = set()  # The guesses in which a narrow float overflowed.
         self._last: dict[Rules, Variant] = {}
         self._errors: dict[Rules, dict[str, float]] = {}
 
     def on(self, baseline: Baseline) -> "Trials":
-        """On other samples of the same model. The two share one variant, and one store of values."""
+        """On other samples of the same model. The two share one variant, one store of values, and what overflowed."""
         other = Trials(baseline, self.precision, self._rounding, self._clock)
-        other._memory, other._last = self._memory, self._last
+        other._memory, other._last, other._overflowed = self._memory, self._last, self._overflowed
         return other
 
     def forget(self) -> None:
@@ -67,7 +68,8 @@ class Trials:
         passed = bool(overall(verdict.passed for verdict in verdicts.values()))
         worst = next((each.worst_sample for each in verdicts.values() if each.passed is False), None)
         self._worst = baseline.data.names.index(worst) if worst else self._worst
-        self._has_overflowed |= bool(oracle.first_overflow())
+        if oracle.first_overflow():
+            self._overflowed.add(rules)
         if passed and oracle.first_overflow():
             passed = not baseline.overflow_matters(graph, self._rounding, outputs, limits, self.precision)
         return passed, verdicts
@@ -111,7 +113,7 @@ class Trials:
         # Keeping a layer with no weights is nearly free, but a short policy is better than a long one.
         costs: dict[str, float] = defaultdict(lambda: max(1.0, 1e-3 * sum(counts.values())))
         for node in placement.plain.as_added:
-            if placement.of(node) in among:
+            if placement.of(node) in among and not placement.plain.is_constant(node):
                 name = owner(node.name)
                 errors[name] = math.hypot(errors[name], self._errors[base].get(node.name, 0.0))
                 costs[name] += counts.get(node, 0)
@@ -121,7 +123,7 @@ class Trials:
         """Of the sample that last failed worst. They are enough for a ranking, unless the others overflow."""
         batch, specs = self.baseline.batch(self._worst), self.baseline.graph.io.inputs.values()
         is_batched = all(spec.shape[:1] == (-1,) for spec in specs) and len(set(map(len, batch.values()))) == 1
-        if not is_batched or self._has_overflowed:
+        if not is_batched or self._overflowed:
             return batch
         return {name: array[:: -(-len(array) // _REACH_ROWS) or 1] for name, array in batch.items()}
 
@@ -133,7 +135,7 @@ class Trials:
         own = {node: blame.local.relative for node, blame in blames.items()}
         found = reaches(pairing, own, batch, runs, self._clock.check)
         errors = {pairing.as_written(n).name: math.inf if n is first else min(found[n].error, 1e6) for n in blames}
-        if self._has_overflowed and variant.placement:
+        if self._overflowed and variant.placement:
             # Keeping the layer that overflows only moves the overflow to the next, so they all come first.
             largest = LARGEST.get(variant.placement.precision.floats.dtype, LARGEST["float16"])
             overflowing = overflowing_layers(self.baseline.graph, self.baseline.batches(), largest)

@@ -28,6 +28,8 @@ from tensoracle_cli.oracle.evaluate import fold
 _INTEGERS = ("int8", "uint8", "int32", "int64")
 _ANGLES = (Unary.SIN, Unary.COS, Unary.TAN)
 _STEPS = (Unary.FLOOR, Unary.CEIL, Unary.ROUND, Binary.FLOOR_DIV)
+# The sizes of a mask that leave a score its digits in fp32, and not in a narrow float.
+_BLURS_FROM, _BLURS_BELOW = 1e3, 1e9
 
 # The result may be far outside a narrow type's range or resolution.
 _GROWS: dict[Operator, Reason] = {
@@ -62,12 +64,15 @@ def find_regions(graph: Graph, wanted: Mapping[Node, Float]) -> Regions:
         return regions
     shapes = _shape_arithmetic(graph)
     exact = _needing_every_digit(graph)
+    blurring = _blurring_sums(graph)
     # Tensors that must not be narrowed. True where a constant is the cause, which even a product has to respect.
     unsafe: dict[int, bool] = {}
     for node in graph.nodes:
         if graph.is_constant(node) or not any(graph.tensors[tensor].dtype == "float32" for tensor in node.outputs):
             continue
         misfit = _misfit(graph, node, wanted[node]) if node in wanted else None
+        if not misfit and node in wanted and node in blurring:
+            misfit = because(Reason.BLURS_SCORES, value=blurring[node], floats=wanted[node])
         inherited = [unsafe[tensor] for tensor in node.reads if tensor in unsafe]
         if misfit or _grows(graph, node) or inherited:
             from_constant = bool(misfit) or any(inherited)
@@ -154,6 +159,28 @@ def _needing_every_digit(graph: Graph) -> dict[Node, Node]:
             if node not in found and (not is_feature or node.operator is Activation.CLIP):
                 found[node] = last
                 waiting += node.reads
+    return found
+
+
+def _blurring_sums(graph: Graph) -> dict[Node, float]:
+    """The layers that add a mask such as -10000 on the way to a softmax, each with that value.
+
+    A query that sees no key has the value in all its scores, and fp32 still tells them apart.
+    """
+    on_the_way = before_softmax(graph)
+    masks: dict[int, float] = {}
+    found: dict[Node, float] = {}
+    for node in graph.nodes:
+        if node not in on_the_way or graph.is_constant(node) or node.needs_exact_inputs:
+            continue
+        values = [masks[tensor] for tensor in node.reads if tensor in masks]
+        for _, constant in _constants(graph, node):
+            sizes = np.abs(constant)
+            values += constant[(sizes >= _BLURS_FROM) & (sizes < _BLURS_BELOW)][:1].tolist()
+        if values:
+            masks.update(dict.fromkeys(node.outputs, values[0]))
+        if values and node.operator in (Binary.SUM, Binary.SUB):
+            found[node] = values[0]
     return found
 
 

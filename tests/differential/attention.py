@@ -72,6 +72,8 @@ def _shapes(is_self):
 
 def _attend(draft, query, key, value, steps, is_guarded, name):
     flaw = draft.pick("flaw", FLAWS) if draft.chance(0.2) else None
+    if flaw and "spelling: add input" in draft.choices:
+        draft.is_ordinary = False  # Unrewritten, a row that the input hides loses its scores to rounding.
     in_groups = key.shape[1] == 2 and draft.chance(0.5)
     if in_groups:
         query, key, value = map(_in_groups, (query, key, value))

@@ -12,7 +12,7 @@ from tensoracle_cli.declaration import InputShape
 from tensoracle_cli.engine.building import BuilderOptions, build_plan
 from tensoracle_cli.engine.runner import Runner
 from tensoracle_cli.engine.target import Target
-from tensoracle_cli.errors import InputError, PrecisionUnavailableError
+from tensoracle_cli.errors import ExecutionError, InputError, PrecisionUnavailableError
 from tensoracle_cli.events import Listener
 from tensoracle_cli.frontends.onnx_in import parsing
 from tensoracle_cli.frontends.onnx_out.writer import as_onnx
@@ -114,27 +114,39 @@ def compare_export(graph, opset, batches, bound, about):
 
 
 def compare_engine(seed):
-    """Builds one plan for all of a graph's shapes. Returns False where its values are not of ordinary size."""
-    draft = drafted(seed)
+    """Returns False where the values are not of ordinary size, or TensorRT fails on the graph as it was written."""
+    if not drafted(seed).is_ordinary:
+        return False
+    fault = _fault_of_engine(drafted(seed), is_rewritten=True)
+    assert fault is None or _fault_of_engine(drafted(seed), is_rewritten=False), fault
+    return fault is None
+
+
+def _fault_of_engine(draft, *, is_rewritten):
+    """Builds one plan for all of a graph's shapes."""
     graph, batches = draft.graph(), draft.batches()
     precision = draft.pick("precision", ROUNDING)
-    if not draft.is_ordinary:
-        return False
-    placement = pipeline.decide(graph, precision, (), Scales(Weights([]), dict))
-    narrow = with_buildable_attention(pipeline.prune(pipeline.lower(placement), placement))
-    made = write_back(Readback(draft.network), graph, narrow)
+    network = draft.network
+    if is_rewritten:
+        placement = pipeline.decide(graph, precision, (), Scales(Weights([]), dict))
+        narrow = with_buildable_attention(pipeline.prune(pipeline.lower(placement), placement))
+        network = write_back(Readback(network), graph, narrow).network
     profile = {}
     for name in graph.inputs:
         by_axis = list(zip(*(batch[name].shape for batch in batches), strict=True))
         profile[name] = InputShape(tuple(map(min, by_axis)), batches[0][name].shape, tuple(map(max, by_axis)))
     target, about = Target.here(), "; ".join(draft.choices)
     print(about, flush=True)  # For a crash.
-    plan = build_plan(made.network, BuilderOptions(profile, {}, 3), target, [target.sm], Listener())
-    with Runner(load_plan(plan, target, None)) as runner:
-        for batch in batches:
-            for name, error in errors_of(runner.run(batch), Oracle(graph).run(batch)).items():
-                bound = 2 * ROUNDING[precision]
-                is_near = equivalence.Tolerance(bound, bound / 10).admits(error)
+    plan = build_plan(network, BuilderOptions(profile, {}, 3), target, [target.sm], Listener())
+    try:
+        with Runner(load_plan(plan, target, None)) as runner:
+            results = [runner.run(batch) for batch in batches]
+    except ExecutionError as error:
+        return f"{error.message}: {about}"
+    tolerance = equivalence.Tolerance(2 * ROUNDING[precision], ROUNDING[precision] / 5)
+    for batch, found in zip(batches, results, strict=True):
+        for name, error in errors_of(found, Oracle(graph).run(batch)).items():
+            if not tolerance.admits(error):
                 shapes = [array.shape for array in batch.values()]
-                assert is_near, f"the engine's {name!r} errs by {error.relative:.3g} at {shapes}: {about}"
-    return True
+                return f"the engine's {name!r} errs by {error.relative:.3g} at {shapes}: {about}"
+    return None

@@ -4,6 +4,7 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
+from onnx import TensorProto
 
 from tensoracle_cli.arrays import Array, numpy_dtype
 from tensoracle_cli.errors import UnsupportedError
@@ -59,8 +60,7 @@ def _in_int4(patch: Patch, packed: _Packed) -> str:
     codes = np.where(scales[:, packed.blocks] < 0, ~signed, signed) * (scales[:, packed.blocks] != 0)
     offsets = scales * (_INT4_MIDDLE - packed.zeros.astype(np.float32)) + np.maximum(-scales, 0)
     stored_codes = patch.initializer("codes", codes.astype(numpy_dtype("int4")))
-    stored_scales = patch.initializer("scales", np.where(scales == 0, 1, np.abs(scales)).astype(packed.scales.dtype))
-    weights = patch.add("DequantizeLinear", stored_codes, stored_scales, axis=1, block_size=block)
+    weights = _dequantized(patch, stored_codes, np.where(scales == 0, 1, np.abs(scales)).astype(packed.scales.dtype))
     y = _product(patch, patch.add("Transpose", weights, perm=[1, 0]))
     if not offsets.any():
         return y
@@ -69,6 +69,19 @@ def _in_int4(patch: Patch, packed: _Packed) -> str:
     sums = patch.add("ReduceSum", in_blocks, axes=[-1], keepdims=0)
     stored_offsets = patch.initializer("offsets", offsets.T.astype(packed.scales.dtype))
     return patch.add("Add", y, patch.add("MatMul", sums, stored_offsets))
+
+
+def _dequantized(patch: Patch, codes: str, scales: Array) -> str:
+    """TensorRT-RTX has no kernel on sm90 for int4 with fp32 scales. Those multiply the codes afterwards."""
+    block = patch.attribute("block_size")
+    first = np.ones(scales.shape, np.float16) if scales.dtype == np.float32 else scales
+    weights = patch.add("DequantizeLinear", codes, patch.initializer("scales", first), axis=1, block_size=block)
+    if first is scales:
+        return weights
+    weights = patch.add("Cast", weights, to=TensorProto.FLOAT)
+    in_blocks = patch.add("Reshape", weights, patch.constant([*scales.shape, block]))
+    scaled = patch.add("Mul", in_blocks, patch.initializer("fp32_scales", scales[..., None]))
+    return patch.add("Reshape", scaled, patch.constant([len(scales), -1]))
 
 
 def _read(patch: Patch) -> _Packed:
