@@ -16,8 +16,8 @@ _HOMES = {
     "InputError": "errors",
     "TensoracleError": "errors",
     "UnsupportedError": "errors",
-    "OutputComparison": "comparison.metrics",
-    "compare_outputs": "comparison.metrics",
+    "OutputComparison": "metrics.comparison",
+    "compare_outputs": "metrics.comparison",
     "load_weights": "tensors.weights",
     "open_engine": "workflows.open_engine",
 }

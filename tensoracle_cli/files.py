@@ -10,8 +10,8 @@ from contextlib import contextmanager, redirect_stdout, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from tensoracle_cli import activity, guard
 from tensoracle_cli.errors import ExecutionError, InputError, TensoracleError
+from tensoracle_cli.process import guard, progress
 
 MAX_TOML_BYTES = 1 << 20
 MAX_TOML_LINE = 4096  # tomllib takes quadratic time and memory over one long dotted key.
@@ -98,7 +98,7 @@ def _replacing(path: Path) -> Iterator[BinaryIO]:
             with path.open("wb") as file:
                 yield file
             return
-        with activity.scratch(partial):
+        with progress.scratch(partial):
             with partial.open("xb") as file:
                 yield file
             _rename(partial, target)

@@ -1,8 +1,9 @@
 """The TensorRT libraries, and the GPU generations (SMs) that each runs on."""
 
+import re
 from dataclasses import dataclass, field
 
-from tensoracle_cli.errors import listing
+from tensoracle_cli.errors import InputError, listing
 
 RTX = "tensorrt-rtx"
 ENTERPRISE = "tensorrt"
@@ -46,3 +47,11 @@ def caveat(sms: tuple[int, ...], library: Library) -> str | None:
 
 def sm_names(sms: tuple[int, ...]) -> str:
     return listing(f"sm{sm}" for sm in sms)
+
+
+def parse_sm(text: str) -> int:
+    """A GPU generation, written as 89, 8.9 or sm_89."""
+    digits = re.fullmatch(r"(?:sm_?)?([1-9]\d?)\.?(\d)", text)
+    if not digits:
+        raise InputError(f"--sm takes a number such as 89, not {text!r}")
+    return int("".join(digits.groups()))

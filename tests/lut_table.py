@@ -5,11 +5,12 @@ import numpy as np
 from helpers import DATA, RECIPES, checkpoint
 from tensoracle_cli import lut
 from tensoracle_cli.ir.products import products_of
-from tensoracle_cli.model.model import Model
-from tensoracle_cli.model.samples import Data
-from tensoracle_cli.model.source import Source
+from tensoracle_cli.model.config import BuildConfig
+from tensoracle_cli.model.model import LoadedModel
 from tensoracle_cli.oracle.evaluate import Oracle
-from tensoracle_cli.passes.weights import weights_of
+from tensoracle_cli.quantization.weights import weights_of
+from tensoracle_cli.samples.samples import Samples
+from tensoracle_cli.sources.source import Source
 
 REAL_LAYER = "encoder.layer.3.intermediate.dense"
 COLUMNS = (
@@ -50,7 +51,7 @@ def gaussian():
 
 def real():
     source = Source(RECIPES / "bert.py", (checkpoint("sentence-transformers/all-MiniLM-L6-v2"),))
-    graph = Model(source, source.target(), Data()).at(None).graph
+    graph = LoadedModel(source, source.target(), Samples()).at(BuildConfig()).graph
     batch = dict(np.load(DATA / "minilm-inputs.npz"))
     node, (x, _), _ = next(step for step in Oracle(graph).start(batch)[1] if step[0].name == REAL_LAYER)
     return x[batch["attention_mask"] > 0], weights_of(products_of(graph)[node])

@@ -18,14 +18,13 @@ from tensoracle_cli.engine.building import BuilderOptions, build_plan
 from tensoracle_cli.engine.runner import Runner
 from tensoracle_cli.engine.target import Target
 from tensoracle_cli.errors import TensoracleError
-from tensoracle_cli.events import Listener
-from tensoracle_cli.frontends.onnx_in import parsing
-from tensoracle_cli.frontends.onnx_out.writer import as_onnx
-from tensoracle_cli.model.engines import load_plan
+from tensoracle_cli.export.writer import as_onnx
 from tensoracle_cli.network import library
 from tensoracle_cli.network.definition import Network
 from tensoracle_cli.network.readback import Readback
 from tensoracle_cli.oracle.evaluate import Oracle
+from tensoracle_cli.plans.engines import load_plan
+from tensoracle_cli.sources.onnx import parsing
 
 
 @cache
@@ -103,7 +102,7 @@ def engine_outputs(network, graph, inputs):
     target = Target.here()
     values = {name: ValueRange(*[inputs[name].ravel().tolist()] * 3) for name in Readback(network).shape_inputs()}
     options = BuilderOptions({name: InputShape.fixed(inputs[name].shape) for name in graph.inputs}, values, 3)
-    plan = build_plan(network, options, target, [target.sm], Listener())
+    plan = build_plan(network, options, target, [target.sm])
     with Runner(load_plan(plan, target, None)) as runner:
         return runner.run(inputs)
 

@@ -107,7 +107,7 @@ SECOND_SCRIPT = f"""{FIRST_SCRIPT.rstrip()}
     optimize {SAMPLES} --atol 1 --time-limit 0s -o first
     optimize {SAMPLES} -o none
     inspect best/model.plan
-    run best/model.plan --input samples/0.npz -o best.npz
+    run best/model.plan --input inputs.npz -o best.npz
     cache ls --remote
 """
 SCRIPTS = {FIRST: FIRST_SCRIPT, SECOND: SECOND_SCRIPT}

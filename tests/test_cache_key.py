@@ -13,9 +13,9 @@ from tensoracle_cli.cache import digest
 from tensoracle_cli.cache.manifest import read_manifest
 from tensoracle_cli.engine.cuda import Gpu
 from tensoracle_cli.engine.target import Target
-from tensoracle_cli.frontends.purity import doubts
 from tensoracle_cli.network import fingerprint
-from tensoracle_cli.passes.formats import PRECISIONS
+from tensoracle_cli.quantization.formats import PRECISIONS
+from tensoracle_cli.sources.recipe.purity import doubts
 
 MARK = np.float32(np.sqrt([2, 3, 5, 7]))  # Values whose bytes can be found in a plan.
 TIMES = 'model.output("y", model.input("x", "float32", (4,)) * (np.float32({}) * np.float32(np.sqrt([2, 3, 5, 7]))))'

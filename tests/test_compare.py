@@ -12,8 +12,8 @@ from safetensors.numpy import save_file
 
 from helpers import normal
 from tensoracle_cli import InputError, compare_outputs
-from tensoracle_cli.comparison import metrics, streaming
-from tensoracle_cli.comparison.limits import Limit, Limits, load_limits
+from tensoracle_cli.metrics import comparison, streaming
+from tensoracle_cli.metrics.limits import Limit, Limits, load_limits
 from tensoracle_cli.workflows.compare import compare
 
 
@@ -130,7 +130,7 @@ LAYOUT = st.tuples(
 
 @given(arrays.array_shapes(min_dims=0, max_dims=4, max_side=7), LAYOUT, LAYOUT, st.integers(1, 50), st.integers(1, 50))
 def test_streamed_figures_equal_a_plain_computation(monkeypatch, shape, ours, theirs, chunk, buffer):
-    monkeypatch.setattr(metrics, "CHUNK", chunk)
+    monkeypatch.setattr(comparison, "CHUNK", chunk)
     monkeypatch.setattr(streaming, "BUFFER", buffer)
     monkeypatch.setattr(streaming, "TILE_RUN", 1 + buffer % 7)
     values = []

@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 
 from differential.comparisons import OPSETS, compare_graph
-from tensoracle_cli.passes import pipeline
+from tensoracle_cli.quantization import pipeline
 
 PARTS = 4
 

@@ -129,7 +129,7 @@ def test_each_of_our_flags_on_the_page_about_other_tools_exists(cli):
 
 def test_a_new_format_takes_one_file_and_one_line():
     shutil.copytree(ROOT / "tensoracle_cli", "copy/tensoracle_cli", ignore=shutil.ignore_patterns("__pycache__"))
-    table = Path("copy/tensoracle_cli/passes/formats/__init__.py")
+    table = Path("copy/tensoracle_cli/quantization/formats/__init__.py")
     table.with_name("int8w.py").write_text(blocks("docs/architecture.md", "python")[0])
     table.write_text(table.read_text().replace("\nFORMATS = (", "\nfrom . import int8w\nFORMATS = (int8w.FORMAT,"))
     weight, x = normal(16, 32), normal(4, 32)

@@ -13,10 +13,10 @@ import onnx_node_cases
 import random_graphs
 from helpers import inputs, normal, onnx_model, outputs, recipe, relative_l2
 from tensoracle_cli.errors import UnsupportedError
-from tensoracle_cli.frontends.onnx_in.runtime import Runtime
-from tensoracle_cli.model import exports
 from tensoracle_cli.network.readback import Readback
 from tensoracle_cli.oracle.evaluate import Oracle
+from tensoracle_cli.plans import onnx_files
+from tensoracle_cli.sources.onnx.runtime import Runtime
 
 SOURCE = ("recipe.py", "weights.safetensors")
 LINEAR = 'model.output("y", layers.linear(model.input("x", "float32", ("rows", 64)), "fc"))'
@@ -124,7 +124,7 @@ def test_an_opset_is_taken_or_the_layer_that_needs_another_is_named(cli):
 
 
 def test_large_weights_go_beside_the_file(cli, monkeypatch):
-    monkeypatch.setattr(exports, "EXTERNAL_FROM_BYTES", 1000)
+    monkeypatch.setattr(onnx_files, "EXTERNAL_FROM_BYTES", 1000)
     source, data = recipe(LINEAR, fc__weight=normal(32, 64)), inputs(x=normal(2, 64))
     assert exported(cli, *source)["data_file"] == "model.onnx.data" and Path("model.onnx").stat().st_size < 1000
     np.testing.assert_allclose(outputs(cli, "model.onnx", *data)["y"], outputs(cli, *source, *data)["y"], atol=1e-5)

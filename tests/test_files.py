@@ -17,8 +17,8 @@ from helpers import inputs, normal, outputs, recipe
 from tensoracle_cli import InputError, load_weights
 from tensoracle_cli.cache import digest
 from tensoracle_cli.cache.manifest import read_manifest
-from tensoracle_cli.comparison.limits import Limit, load_limits
-from tensoracle_cli.passes.policy import load_policy
+from tensoracle_cli.metrics.limits import Limit, load_limits
+from tensoracle_cli.quantization.policy import load_policy
 from tensoracle_cli.tensors import headers
 
 CLEAN = np.arange(6, dtype=np.float32).reshape(2, 3)

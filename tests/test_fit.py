@@ -10,9 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from helpers import DATA, RECIPES, checkpoint, inputs, normal, onnx_model, outputs, recipe, relative_l2
-from tensoracle_cli.calibration import gptq, scales
-from tensoracle_cli.calibration.statistics import HELD_OUT, Statistics
 from tensoracle_cli.ir.rounding import quantize
+from tensoracle_cli.quantization.calibration import gptq, methods
+from tensoracle_cli.quantization.calibration.statistics import HELD_OUT, Statistics
 from tensoracle_cli.tensors.headers import open_tensors
 
 FORMATS = ("int8", "int8row", "fp8", "fp8row", "int4", "nvfp4", "mxfp8")
@@ -202,7 +202,7 @@ def test_layers_that_take_turns_in_memory_get_the_same_file(cli, monkeypatch):
     source = ("recipe.py", "weights.safetensors", "-i", "inputs.npz", *FIT)
     cli("calibrate", *source)
     whole = Path("fit.safetensors").read_bytes()
-    monkeypatch.setattr(scales, "STATISTICS_BYTES", 200_000)
+    monkeypatch.setattr(methods, "STATISTICS_BYTES", 200_000)
     cli("calibrate", *source)
     assert Path("fit.safetensors").read_bytes() == whole
 
@@ -227,14 +227,14 @@ def test_a_damaged_entry_is_named(cli, pair, kind):
 @given(st.integers(0, 999), st.sampled_from([3, 64, 150, 300]), st.sampled_from(["int4", "int8", "float8_e4m3fn"]))
 def test_the_codes_are_those_of_gptq_as_its_paper_gives_it(seed, depth, dtype):
     weights, x = normal(3, depth, seed=seed).astype(np.float64), activations(40, depth, seed=seed).astype(np.float64)
-    gram, steps = gptq.damped(x.T @ x), np.full((3, 1), 0.3)
-    order = np.argsort(-np.diag(gram), kind="stable")
-    left, inverse, expected = weights[:, order], np.linalg.inv(gram[np.ix_(order, order)]), np.empty((3, depth))
+    hessian, steps = gptq.damped(x.T @ x), np.full((3, 1), 0.3)
+    order = np.argsort(-np.diag(hessian), kind="stable")
+    left, inverse, expected = weights[:, order], np.linalg.inv(hessian[np.ix_(order, order)]), np.empty((3, depth))
     for k in range(depth):
         expected[:, order[k]] = codes = quantize(left[:, k] / 0.3, dtype)
         left -= np.outer((left[:, k] - codes * np.float64(0.3)) / inverse[k, k], inverse[k])
         inverse = inverse - np.outer(inverse[:, k], inverse[k]) / inverse[k, k]
-    assert np.mean(gptq.compensated_codes(weights, steps, *gptq.factored(gram), dtype) == expected) > 0.99
+    assert np.mean(gptq.compensated_codes(weights, steps, *gptq.factored(hessian), dtype) == expected) > 0.99
 
 
 @given(st.lists(st.integers(0, 1500), min_size=1, max_size=5))
@@ -243,7 +243,7 @@ def test_each_row_is_held_out_or_summed_however_the_batches_fall(sizes):
     for batch in np.split(x, np.cumsum(sizes[:-1])):
         seen.add(batch)
     assert len(seen.held_out) <= HELD_OUT and seen.count == len(x)
-    np.testing.assert_allclose(seen.gram + seen.held_out.T @ seen.held_out, x.T @ x, atol=1e-2)
+    np.testing.assert_allclose(seen.hessian + seen.held_out.T @ seen.held_out, x.T @ x, atol=1e-2)
 
 
 @pytest.mark.models

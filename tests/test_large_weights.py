@@ -16,8 +16,8 @@ from tensoracle_cli import threads
 from tensoracle_cli.deferred import FEWEST
 from tensoracle_cli.errors import BuildError
 from tensoracle_cli.ir.rounding import round_to
-from tensoracle_cli.model import room
-from tensoracle_cli.oracle import kept
+from tensoracle_cli.model import memory_estimate
+from tensoracle_cli.oracle import constant_cache
 from tensoracle_cli.tensors.mapped import MappedFile
 
 BODY = 'model.output("y", layers.linear(model.input("x", "float32", (4, 256)), "fc"))'
@@ -96,7 +96,7 @@ def test_external_data_gives_what_embedded_data_gives_and_a_change_to_it_is_a_mi
 def test_the_result_is_the_same_when_no_constant_is_kept(cli, monkeypatch):
     arguments = (*recipe(BODY, fc__weight=normal(256, 256)), "-p", "int8row-fp16", *inputs(x=normal(4, 256)))
     usual = outputs(cli, *arguments)["y"]
-    monkeypatch.setattr(kept, "MOST_BYTES", 0)
+    monkeypatch.setattr(constant_cache, "MOST_BYTES", 0)
     assert np.array_equal(outputs(cli, *arguments)["y"], usual)
 
 
@@ -112,7 +112,7 @@ def test_rounding_on_threads_is_numpys_whatever_the_layout(order, stride):
 def test_what_cannot_fit_in_memory_is_refused_before_the_work(cli, monkeypatch):
     source, data = recipe(BODY, fc__weight=normal(256, 256)), inputs(x=normal(4, 256))
     cli("build", *source, "-p", "fp16")
-    monkeypatch.setattr(room, "memory_bytes", lambda: 60_000)
+    monkeypatch.setattr(memory_estimate, "memory_bytes", lambda: 60_000)
     assert "building the bf16 plan of recipe.py takes" in cli("build", *source, "-p", "bf16", code=4).err
     assert "quantizing to int8row takes" in cli("check", *source, *data, "-p", "int8row", code=4).err
     assert cli("build", *source, "-p", "fp16", "--json").json["cache"] == "hit"
@@ -123,14 +123,14 @@ def test_a_containers_limit_counts(monkeypatch):
     Path("memory.max").write_text("1000\n")
     Path("unlimited").write_text("max\n")
     Path("swaps").write_text("Filename Type Size Used Priority\n/swap file 2 0 -2\n")
-    monkeypatch.setattr(room, "_CONTAINER_LIMITS", ("unlimited", "memory.max", "absent"))
-    monkeypatch.setattr(room, "_SWAPS", "swaps")
-    assert room.memory_bytes.__wrapped__() == 1000 + 2048
+    monkeypatch.setattr(memory_estimate, "_CONTAINER_LIMITS", ("unlimited", "memory.max", "absent"))
+    monkeypatch.setattr(memory_estimate, "_SWAPS", "swaps")
+    assert memory_estimate.memory_bytes.__wrapped__() == 1000 + 2048
 
 
 @pytest.mark.gpu
 def test_a_very_large_model_is_measured_with_no_fp32_plan(cli, monkeypatch):
-    monkeypatch.setattr("tensoracle_cli.model.judging._LARGEST_BASELINE_PLAN", 1000)
+    monkeypatch.setattr("tensoracle_cli.evaluation.judging._LARGEST_FP32_PLAN", 1000)
     arguments = (*recipe(BODY, fc__weight=normal(256, 256)), *inputs(x=normal(4, 256)), "--device", "gpu")
     row = cli("check", *arguments, "-p", "fp16", "--max-rel-l2", 1e-3, "--json").json["precisions"]["fp16"]
     assert row["measured"] and "against the oracle's fp32" in row["notes"][0]

@@ -11,14 +11,16 @@ import pytest
 from helpers import inputs, normal, onnx_model, outputs, python, spawn
 from tensoracle_cli.cache.manifest import prefix_of
 from tensoracle_cli.engine import cuda
+from tensoracle_cli.engine.device import choose_device
 from tensoracle_cli.engine.target import Target, has
 from tensoracle_cli.errors import InputError, UnsupportedError
 from tensoracle_cli.ir.precision import FP16
-from tensoracle_cli.model.blueprints import Blueprint
-from tensoracle_cli.model.plan_requests import request_for
-from tensoracle_cli.model.source import Source, choose_device
+from tensoracle_cli.model.config import BuildConfig
 from tensoracle_cli.network.plugins import load_plugin
-from tensoracle_cli.passes.formats import PRECISIONS
+from tensoracle_cli.plans.blueprints import Blueprint
+from tensoracle_cli.plans.requests import request_for
+from tensoracle_cli.quantization.formats import PRECISIONS
+from tensoracle_cli.sources.source import Source
 from tensoracle_cli.support import ENTERPRISE, RTX, Library
 
 
@@ -67,7 +69,7 @@ def test_a_plugin_needs_tensorrt_11_and_its_contents_are_in_the_key(cli, linear)
     keys = set()
     for plugins, content in (((), b""), ((Path("plugin.so"),), b"one"), ((Path("plugin.so"),), b"two")):
         Path("plugin.so").write_bytes(content)
-        request = request_for(dataclasses.replace(plain, plugins=plugins), Target.here(), None)
+        request = request_for(dataclasses.replace(plain, plugins=plugins), Target.here(), BuildConfig())
         keys.add(prefix_of(Blueprint(request, request.record()).identity))
     assert len(keys) == 3
 

@@ -7,8 +7,8 @@ import onnx
 import pytest
 
 from helpers import inputs, normal, onnx_model, outputs, relative_l2
-from tensoracle_cli.frontends.onnx_in import repairs
-from tensoracle_cli.frontends.onnx_in.runtime import Runtime
+from tensoracle_cli.sources.onnx import repairs
+from tensoracle_cli.sources.onnx.runtime import Runtime
 
 X = normal(2, 4, 7, 8)
 # What ONNX's node tests do not reach: other defaults, opsets and sizes, and nodes inside functions and subgraphs.

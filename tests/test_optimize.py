@@ -13,22 +13,25 @@ from hypothesis import strategies as st
 
 import random_graphs
 from helpers import normal, onnx_model, recipe, start
-from tensoracle_cli.clock import Clock
-from tensoracle_cli.comparison.limits import Limit, Limits
-from tensoracle_cli.comparison.tally import tally
 from tensoracle_cli.declaration import parse_input_shape
-from tensoracle_cli.events import Listener
-from tensoracle_cli.model.baseline import Baseline
-from tensoracle_cli.model.cached_plans import obtain
-from tensoracle_cli.model.candidates import Candidate
-from tensoracle_cli.model.plan_requests import request_for
-from tensoracle_cli.model.samples import open_data
-from tensoracle_cli.model.source import Source
-from tensoracle_cli.model.trials import Trials, rules_for
+from tensoracle_cli.evaluation.reference import open_reference
+from tensoracle_cli.metrics.limits import Limit, Limits
+from tensoracle_cli.metrics.tally import tally
+from tensoracle_cli.model.config import BuildConfig
+from tensoracle_cli.model.config_file import Setup
 from tensoracle_cli.oracle.evaluate import Oracle
-from tensoracle_cli.oracle.reuse import Memory, ReusingOracle
-from tensoracle_cli.passes.formats import PRECISIONS
-from tensoracle_cli.workflows.optimize import pick
+from tensoracle_cli.oracle.reuse import ReusingOracle
+from tensoracle_cli.plans.cached import PlanCache
+from tensoracle_cli.plans.requests import request_for
+from tensoracle_cli.process.listener import Listener
+from tensoracle_cli.process.time_limit import TimeLimit
+from tensoracle_cli.quantization.formats import PRECISIONS
+from tensoracle_cli.quantization.policy import Rule
+from tensoracle_cli.samples.samples import open_samples
+from tensoracle_cli.search.candidates import Candidate
+from tensoracle_cli.search.choosing import best_of
+from tensoracle_cli.search.policies import Variants
+from tensoracle_cli.sources.source import Source
 
 # fc2 takes the difference of two large channels, which neither a scale nor smoothing can mend.
 BODY = """
@@ -82,7 +85,7 @@ def test_it_widens_the_layer_that_matters_and_leaves_all_that_is_needed(cli):
 def test_it_says_when_only_fp32_passes_and_that_speed_was_not_measured(cli):
     said = cli("optimize", *model(), *SAMPLES, "--max-rel-l2", 1e-6, "-p", "bf16", "-o", "out").out
     assert "Only fp32 meets the limits" in said and "Speed was not measured" in said
-    assert said.splitlines()[-1].strip().startswith("tensoracle check recipe.py weights.safetensors --precision fp32")
+    assert said.splitlines()[-1].strip().startswith("tensoracle check recipe.py weights.safetensors --config out/")
 
 
 def test_where_nothing_passes_it_is_exit_1_and_there_is_only_a_report(cli):
@@ -137,11 +140,14 @@ def test_no_plan_is_picked_that_is_slower_than_a_more_accurate_one(figures):
     limits = Limits(flags=Limit(atol=1))
     candidates = [
         Candidate(
-            PRECISIONS["fp16"], gpu_ms=ms, verdicts=tally([{"y": np.ones(1) + error}], [{"y": np.ones(1)}], limits)
+            PRECISIONS["fp16"],
+            passed=True,
+            gpu_ms=ms,
+            verdicts=tally([{"y": np.ones(1) + error}], [{"y": np.ones(1)}], limits),
         )
         for ms, error in figures
     ]
-    chosen = pick(candidates)
+    chosen = best_of(candidates)
     assert not any(each.error < chosen.error and each.gpu_ms <= chosen.gpu_ms for each in candidates)
     assert chosen.gpu_ms <= 1.02 * min(ms for ms, _ in figures)
 
@@ -151,14 +157,15 @@ def test_reusing_another_variants_values_changes_no_result():
     @given(random_graphs.programs, st.lists(st.sets(st.integers(0, 40), max_size=3), min_size=2, max_size=3))
     def check(program, choices):
         files, data = random_graphs.written(program)
-        baseline = Baseline(Source(Path(files[0]), (Path(files[1]),)), open_data(data[1:]), Listener())
-        trials, memory = Trials(baseline, PRECISIONS["int8row-fp16"], "fused", Clock(None, Listener())), Memory()
-        names = [node.name for node in baseline.graph.nodes if node.outputs and not baseline.graph.is_constant(node)]
+        setup = Setup(Source(Path(files[0]), (Path(files[1]),)), BuildConfig())
+        fp32 = open_reference(setup, open_samples(data[1:]), Listener())
+        variants = Variants(fp32, BuildConfig(PRECISIONS["int8row-fp16"]), "fused")
+        names = [node.name for node in fp32.graph.nodes if node.outputs and not fp32.graph.is_constant(node)]
         for chosen in choices:
-            graph = trials.variant(rules_for([names[at % len(names)] for at in chosen], PRECISIONS["fp32"])).graph
-            reusing = ReusingOracle(graph, "fused", memory)
+            graph = variants.under(tuple(Rule(names[at % len(names)], PRECISIONS["fp32"]) for at in chosen)).graph
+            reusing = ReusingOracle(graph, "fused", variants.memory)
             for number in (0, 1):
-                batch = {"x": baseline.batch(0)["x"] + number}
+                batch = {"x": fp32.batch(0)["x"] + number}
                 np.testing.assert_equal(reusing.run(number, batch), Oracle(graph).run(batch))
 
     check()
@@ -177,12 +184,13 @@ def test_on_a_gpu_each_candidate_that_passes_is_confirmed_and_timed(cli):
 
 def test_a_time_limit_that_comes_during_a_build_stops_it_quietly(capfd):
     name, weights = model()
-    source = Source(Path(name), (Path(weights),), {"x": parse_input_shape("4x32")})
-    clock = Clock(0, Listener())
-    with clock.running():
-        obtain(request_for(source, source.target(), None), clock)
-    assert clock.has_stopped and capfd.readouterr().err == ""
-    assert obtain(request_for(source, source.target(), None), clock).cache == "miss"
+    source = Source(Path(name), (Path(weights),))
+    request = request_for(source, source.target(), BuildConfig(shapes={"x": parse_input_shape("4x32")}))
+    limit = TimeLimit(0)
+    with limit.running():
+        PlanCache(Listener()).obtain(request)
+    assert limit.has_stopped and capfd.readouterr().err == ""
+    assert PlanCache(Listener()).obtain(request).cache == "miss"
 
 
 def gate_passes(cli, result):

@@ -12,19 +12,20 @@ import layer_samples
 import onnx_node_cases
 from helpers import inputs, normal, outputs, recipe
 from tensoracle_cli.arrays import numpy_dtype
-from tensoracle_cli.comparison import soundness
-from tensoracle_cli.comparison.tally import tally
 from tensoracle_cli.engine.target import Target
 from tensoracle_cli.errors import UnsupportedError
 from tensoracle_cli.ir.rounding import quantize, round_to
-from tensoracle_cli.model.model import Model
-from tensoracle_cli.model.samples import Data
-from tensoracle_cli.model.source import Source
+from tensoracle_cli.metrics import soundness
+from tensoracle_cli.metrics.tally import tally
+from tensoracle_cli.model.config import BuildConfig
+from tensoracle_cli.model.model import LoadedModel
 from tensoracle_cli.network.readback import Readback
 from tensoracle_cli.oracle.evaluate import Oracle
 from tensoracle_cli.oracle.noise import NoisyOracle
 from tensoracle_cli.oracle.ops.pointwise import erf
-from tensoracle_cli.passes.formats import parse_precision
+from tensoracle_cli.quantization.formats import parse_precision
+from tensoracle_cli.samples.samples import Samples
+from tensoracle_cli.sources.source import Source
 
 
 def test_each_onnx_node_test_is_right_or_named_and_makes_the_round_trip(long):
@@ -134,7 +135,7 @@ def test_a_recipes_own_scale_must_be_positive(cli, bad):
 def test_memory_follows_the_live_tensors(tmp_path):
     recipe('x = model.input("x", "float32", (8,))\nfor _ in range(50): x = layers.tanh(x) + 1\nmodel.output("y", x)')
     source = Source(tmp_path / "recipe.py")
-    variant = Model(source, source.target(), Data()).at(parse_precision("fp16"))
+    variant = LoadedModel(source, source.target(), Samples()).at(BuildConfig(parse_precision("fp16")))
     oracle, made = Oracle(variant.graph), []
     for _, _, results in oracle.start({"x": normal(8)})[1]:
         made += map(weakref.ref, results)
@@ -177,7 +178,7 @@ def test_fp32_is_held_to_what_the_network_makes_of_a_right_engines_errors(produc
     a, x = normal(64, 1024), normal(8, 1024)
     b = a + 0.01 * normal(64, 1024, seed=1)
     name, weights = recipe(body, a__weight=a, b__weight=b)
-    graph = Model(Source(Path(name), (Path(weights),)), Target.here(), Data()).at(None).graph
+    graph = LoadedModel(Source(Path(name), (Path(weights),)), Target.here(), Samples()).at(BuildConfig()).graph
     exact = [Oracle(graph).run({"x": x})]
     engine = tally([{"y": x @ a.T * (1 + product_error * normal(8, 64)) - x @ b.T}], exact)
     noisy = tally([NoisyOracle(graph).run({"x": x})], exact)

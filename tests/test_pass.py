@@ -9,7 +9,7 @@ from safetensors.numpy import save_file
 
 from helpers import inputs, normal, onnx_model, outputs, recipe, relative_l2, save_weights
 from tensoracle_cli.engine.target import Target
-from tensoracle_cli.passes.formats import lut
+from tensoracle_cli.quantization.formats import lut
 
 DENSE = 'model.output("y", layers.linear(model.input("x", "float32", (4, {})), "fc"))'
 

@@ -8,7 +8,7 @@ import pytest
 from helpers import inputs, normal, onnx_model, outputs, recipe, relative_l2
 from tensoracle_cli.ir.operators import Activation
 from tensoracle_cli.ir.rewriter import Rewriter
-from tensoracle_cli.passes import pipeline
+from tensoracle_cli.quantization import pipeline
 
 START = """
     q = model.input("q", "float32", (2, 2, -1, 16))

@@ -13,21 +13,23 @@ import random_graphs
 from helpers import relative_l2
 from tensoracle_cli.dtypes import short_name
 from tensoracle_cli.errors import BuildError, OracleLacksError, PrecisionUnavailableError, TensoracleError
-from tensoracle_cli.events import Listener
 from tensoracle_cli.ir.difference import difference
 from tensoracle_cli.ir.operators import CONVERSIONS, PRODUCTS, Op
 from tensoracle_cli.ir.precision import FP16
 from tensoracle_cli.ir.rewriter import Rewriter
-from tensoracle_cli.model.model import Model
-from tensoracle_cli.model.samples import open_data
-from tensoracle_cli.model.source import Source
+from tensoracle_cli.model.config import BuildConfig
+from tensoracle_cli.model.config_file import Setup
+from tensoracle_cli.model.model import LoadedModel
 from tensoracle_cli.network import writeback
 from tensoracle_cli.network.readback import Readback
 from tensoracle_cli.oracle.evaluate import Oracle
-from tensoracle_cli.passes import arithmetic, pipeline
-from tensoracle_cli.passes.formats import PRECISIONS
-from tensoracle_cli.passes.policy import parse_keep
-from tensoracle_cli.passes.scales import Scales
+from tensoracle_cli.process.listener import Listener
+from tensoracle_cli.quantization import pipeline, shares
+from tensoracle_cli.quantization.formats import PRECISIONS
+from tensoracle_cli.quantization.policy import parse_keep
+from tensoracle_cli.quantization.scales import Scales
+from tensoracle_cli.samples.samples import open_samples
+from tensoracle_cli.sources.source import Source
 from tensoracle_cli.tensors.weights import Weights
 from tensoracle_cli.workflows.inspect import inspect
 
@@ -72,14 +74,15 @@ def really(graph, name, with_weights):
 def hold_the_promises(cli, program, precisions):
     files, data = random_graphs.written(program)
     cli("calibrate", *files, *data, "-p", "int8", "-p", "fp8", "-p", "nvfp4", "-o", "scales.safetensors")
-    shapes = {"x": open_data(data[1:]).span("x", ["x"])}
-    source = Source(Path(files[0]), (Path(files[1]), Path("scales.safetensors")), shapes)
-    model, batch = Model(source, source.target(), open_data(data[1:])), dict(np.load(data[1]))
-    plain = model.at(None).graph
+    shapes = {"x": open_samples(data[1:]).span("x", ["x"])}
+    source = Source(Path(files[0]), (Path(files[1]),))
+    config = BuildConfig(scales=(Path("scales.safetensors"),), shapes=shapes)
+    model, batch = LoadedModel(source, source.target(), open_samples(data[1:])), dict(np.load(data[1]))
+    plain = model.at(config).graph
     exact, counts = Oracle(plain).run(batch), multiplications(plain, batch)
     weighted = {node.name for node in counts}
     for precision in precisions:
-        variant = model.at(precision)
+        variant = model.at(config.at(precision))
         real = Readback(variant.definition.network_for(variant.graph).network).graph
         assert difference(variant.graph, real) is None and real.io == plain.io
         meant, found = (Oracle(graph, "strict").run(batch) for graph in (variant.graph, real))
@@ -87,7 +90,7 @@ def hold_the_promises(cli, program, precisions):
         usual = ONE_LAYER_ERRS[precision.format.name if precision.format else str(precision)]
         assert usual / 8 < relative_l2(found["y"], exact["y"]) < 8 * usual, precision
 
-        view, expected = inspect(source, precision, Listener()), as_seen(str(precision))
+        view, expected = inspect(Setup(source, config.at(precision)), Listener()), as_seen(str(precision))
         for layer in view.layers:
             assert really(real, layer.name, weighted) in (as_seen(layer.precision), None), (precision, layer)
         covered = [
@@ -96,7 +99,7 @@ def hold_the_promises(cli, program, precisions):
         taken = sum(counts[node] for node in covered if really(real, node.name, weighted) == expected)
         assert view.shares.narrow == pytest.approx(taken / sum(map(counts.get, covered))), precision
 
-        kept = model.keeping((parse_keep("*"),)).at(precision).graph
+        kept = model.at(config.at(precision).keeping([parse_keep("*")])).graph
         np.testing.assert_equal(Oracle(kept).run(batch), exact)
 
 
@@ -134,7 +137,7 @@ def forgets_to_rewire(monkeypatch):
 
 def counts_a_body_once(monkeypatch):
     shapes = lambda graph: {number: tensor.shape for number, tensor in graph.tensors.items()}  # noqa: E731
-    monkeypatch.setattr(arithmetic, "counted_by_running", lambda g, _: arithmetic.counted_from_shapes(g, shapes(g)))
+    monkeypatch.setattr(shares, "counted_by_running", lambda g, _: shares.counted_from_shapes(g, shapes(g)))
 
 
 BROKEN_ON = ([("late(a)", 0, 0), ("looped(a, b, 3)", 0, 1), ("a @ shared", 0, 0)], set())

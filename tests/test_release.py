@@ -11,7 +11,7 @@ import pytest
 import release_surface
 from helpers import DATA, python, relative_l2
 from release_surface import FIRST, SECOND
-from tensoracle_cli.comparison.regression import load_earlier
+from tensoracle_cli.metrics.regression import load_earlier
 
 each_release = pytest.mark.parametrize("release", [FIRST, SECOND])
 

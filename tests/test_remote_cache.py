@@ -24,7 +24,7 @@ from tensoracle_cli.cache import digest
 from tensoracle_cli.cache.kernels import KernelFile
 from tensoracle_cli.cache.remote import connection, sharing
 from tensoracle_cli.cache.remote.connection import READ_ONLY, TIMEOUT, URL, Connection
-from tensoracle_cli.events import Listener
+from tensoracle_cli.process.listener import Listener
 
 BODY = """
     while gate and not os.path.exists(gate):
@@ -45,7 +45,6 @@ def machine(monkeypatch, tmp_path):
 
     def fresh():
         monkeypatch.setenv("TENSORACLE_CACHE_DIR", str(tmp_path / f"machine-{next(numbers)}"))
-        monkeypatch.setattr(sharing, "_settings", [])
 
     fresh()
     return fresh
@@ -167,8 +166,7 @@ def test_prune_goes_by_last_use_and_leaves_what_is_not_ours(cli, store, machine)
 def test_kernels_are_shared_with_their_entry_and_checked(store, machine):
     def kernels():
         machine()
-        sharing.connect(Listener())
-        return KernelFile(Path(os.environ["TENSORACLE_CACHE_DIR"], "a" * 32), ["a GPU"])
+        return KernelFile(Path(os.environ["TENSORACLE_CACHE_DIR"], "a" * 32), ["a GPU"], sharing.connect(Listener()))
 
     kernels().save(b"compiled")
     assert kernels().load() == b"compiled"

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from tensoracle_cli import compare_outputs
-from tensoracle_cli.comparison import rows, streaming
-from tensoracle_cli.comparison.limits import Limit, Limits
+from tensoracle_cli.metrics import rows, streaming
+from tensoracle_cli.metrics.limits import Limit, Limits
 from tensoracle_cli.workflows.compare import compare
 
 

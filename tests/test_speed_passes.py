@@ -11,12 +11,13 @@ from hypothesis import strategies as st
 import attention_forms
 from helpers import inputs, normal, onnx_model, outputs, recipe, relative_l2
 from tensoracle_cli.ir.operators import Activation, Op, Unary
-from tensoracle_cli.model.model import Model
-from tensoracle_cli.model.samples import open_data
-from tensoracle_cli.model.source import Source
+from tensoracle_cli.model.config import BuildConfig
+from tensoracle_cli.model.model import LoadedModel
 from tensoracle_cli.oracle.evaluate import Oracle
 from tensoracle_cli.passes.attention.buildable import with_buildable_attention
-from tensoracle_cli.passes.formats import PRECISIONS
+from tensoracle_cli.quantization.formats import PRECISIONS
+from tensoracle_cli.samples.samples import open_samples
+from tensoracle_cli.sources.source import Source
 
 DENSE = 'model.output("y", layers.linear(model.input("x", "float32", (-1, {})), "fc"))'
 
@@ -24,7 +25,7 @@ DENSE = 'model.output("y", layers.linear(model.input("x", "float32", (-1, {})), 
 def lowered(precision, *files):
     """The variant, once it has been written to a real network and read back. Its data is inputs.npz."""
     source = Source(Path(files[0]), tuple(map(Path, files[1:])))
-    variant = Model(source, source.target(), open_data(["inputs.npz"])).at(PRECISIONS[precision])
+    variant = LoadedModel(source, source.target(), open_samples(["inputs.npz"])).at(BuildConfig(PRECISIONS[precision]))
     variant.definition.network_for(variant.graph)
     return variant
 

@@ -12,7 +12,7 @@ import pytest
 from helpers import DATA
 from tensoracle_cli.cache.manifest import read_manifest
 from tensoracle_cli.cache.remote import sharing
-from tensoracle_cli.events import Listener
+from tensoracle_cli.process.listener import Listener
 
 SOURCE = ("recipe.py", "weights.safetensors", "scales.safetensors", "--precision", "int8", "--policy", "policy.toml")
 

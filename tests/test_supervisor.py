@@ -65,7 +65,7 @@ def test_in_check_a_crash_costs_one_precision_and_is_never_a_pass():
 @pytest.mark.parametrize("crashing", ["fp32", "fp16"])
 def test_on_a_gpu_a_crash_in_one_build_costs_that_precision_alone(verb, crashing):
     change = (
-        "import os; from tensoracle_cli.model.blueprints import Blueprint as B; build = B.build; "
+        "import os; from tensoracle_cli.plans.blueprints import Blueprint as B; build = B.build; "
         f"B.build = lambda b, *a: os.abort() if str(b._variant.precision) == {crashing!r} else build(b, *a)"
     )
     said = main_with(change, verb, *recipe(DOUBLE), "-p", "fp16", "-p", "bf16", "--json")

@@ -3,6 +3,7 @@
 import json
 import os
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -11,11 +12,12 @@ import xxhash
 
 from tensoracle_cli.cache import layout
 from tensoracle_cli.errors import TensoracleError
-from tensoracle_cli.files import write_own
+from tensoracle_cli.files import unreadable, write_own
 
 REMEMBER_FROM_BYTES = 1 << 20
 # A file written twice within one tick of the file system's clock keeps its times. FAT's tick is the longest.
 SETTLED_AFTER_NS = 2_000_000_000
+_HEX_DIGITS = 32
 
 
 def of_bytes(data: bytes | memoryview) -> str:
@@ -69,3 +71,22 @@ def _remember(path: Path, status: os.stat_result, digest: str) -> None:
 def forget(path: Path) -> None:
     with suppress(OSError):
         _memo(path).unlink()
+
+
+def of_files(paths: Iterable[Path]) -> list[str]:
+    """The digests of files that the user named."""
+    try:
+        return [of_file(path) for path in paths]
+    except OSError as error:
+        raise unreadable(Path(error.filename), error) from None
+
+
+def sealed(blob: bytes) -> bytes:
+    """The bytes after their own digest, so that TensorRT is never handed a damaged blob."""
+    return of_bytes(blob).encode() + blob
+
+
+def unsealed(content: bytes | None) -> bytes | None:
+    """The bytes that were sealed. None where they are damaged."""
+    blob = (content or b"")[_HEX_DIGITS:]
+    return blob if sealed(blob) == content else None

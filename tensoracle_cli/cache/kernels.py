@@ -4,32 +4,25 @@ from contextlib import suppress
 from pathlib import Path
 
 from tensoracle_cli.cache import digest, layout
-from tensoracle_cli.cache.remote import sharing
+from tensoracle_cli.cache.remote.sharing import Sharing
 from tensoracle_cli.errors import TensoracleError
 from tensoracle_cli.files import write_own
 
-_DIGEST_LENGTH = 32
-
-
-def blob_of(content: bytes | None) -> bytes | None:
-    """A file is a digest, then TensorRT's own bytes: the library is never handed a damaged blob."""
-    blob = (content or b"")[_DIGEST_LENGTH:]
-    return blob if content and digest.of_bytes(blob).encode() == content[:_DIGEST_LENGTH] else None
-
 
 class KernelFile:
-    """One that belongs to an entry is shared with it, where there is a remote cache."""
+    """A file of compiled kernels. One that belongs to a cache entry is shared through `remote`."""
 
-    def __init__(self, entry: Path | None, identity: list[object]) -> None:
-        self._in_entry, self._remote = entry is not None, sharing.current() if entry else None
+    def __init__(self, entry: Path | None, identity: list[object], remote: Sharing | None = None) -> None:
+        self._in_entry = entry is not None
+        self._remote = remote
         self.path = (entry or layout.kernels()) / f"{digest.of_json(identity)[:16]}.kernels"
 
     def load(self) -> bytes | None:
         with suppress(OSError):
-            if blob := blob_of(self.path.read_bytes()):
+            if blob := digest.unsealed(self.path.read_bytes()):
                 return blob
         content = self._remote.fetch_kernels(self.path.parent.name, self.path.name) if self._remote else None
-        if content and (blob := blob_of(content)):
+        if content and (blob := digest.unsealed(content)):
             self._write(content)
             return blob
         if content and self._remote:
@@ -37,7 +30,7 @@ class KernelFile:
         return None
 
     def save(self, blob: bytes) -> None:
-        self._write(content := digest.of_bytes(blob).encode() + blob)
+        self._write(content := digest.sealed(blob))
         if self._remote:
             self._remote.share_kernels(self.path.parent.name, self.path.name, content)
 

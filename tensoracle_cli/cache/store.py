@@ -9,10 +9,10 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from tensoracle_cli import activity
 from tensoracle_cli.cache import digest, layout
 from tensoracle_cli.cache.manifest import Json, Manifest, prefix_of, read_manifest
 from tensoracle_cli.errors import BuildError, InputError
+from tensoracle_cli.process import progress
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ def locked(key: str, on_wait: Callable[[], None] | None) -> Iterator[bool]:
         except Timeout:
             if on_wait:
                 on_wait()
-                with activity.step("waiting for another process"):
+                with progress.step("waiting for another process"):
                     lock.acquire()
     try:
         yield lock.is_locked
@@ -102,7 +102,7 @@ def publish(manifest: Manifest, plan: bytes | memoryview) -> Entry:
     """Call with the lock held. An entry of the same key stays until the new one is complete."""
     folder, staged, old = layout.entries() / manifest.key, _staging_name(manifest.key), _staging_name(manifest.key)
     try:
-        with _writing(), activity.scratch(staged, old):
+        with _writing(), progress.scratch(staged), progress.scratch(old):
             layout.entries().mkdir(parents=True, exist_ok=True)
             staged.mkdir(parents=True)
             for name, data in ((layout.PLAN, plan), (layout.MANIFEST, manifest.encode())):

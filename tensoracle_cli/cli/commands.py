@@ -10,12 +10,12 @@ from tensoracle_cli.cli import options
 from tensoracle_cli.cli.output import Output
 from tensoracle_cli.cli.quantities import SECONDS, quantity
 from tensoracle_cli.cli.supervisor import INTERRUPTED
-from tensoracle_cli.clock import Clock
 from tensoracle_cli.errors import InputError, UnsupportedError
+from tensoracle_cli.process.time_limit import TimeLimit
 
 if TYPE_CHECKING:
-    from tensoracle_cli.comparison.limits import Limits
-    from tensoracle_cli.model.source import Source
+    from tensoracle_cli.metrics.limits import Limits
+    from tensoracle_cli.model.config_file import Setup
 
 OUTSIDE_THE_LIMITS = 1
 
@@ -27,13 +27,15 @@ def _gate(passed: bool | None, limits: "Limits", out: Output) -> int:
     return OUTSIDE_THE_LIMITS if passed is False else 0
 
 
-def _warn_if_unused(source: "Source", precision: str | None, out: Output) -> None:
-    if precision in (None, "fp32") and (source.keep or source.policy):
+def _at_precision(setup: "Setup", name: str | None, out: Output) -> "Setup":
+    setup = options.at_precision(setup, name)
+    if setup.config.keeps_layers and str(setup.config.precision or "fp32") == "fp32":
         out.warn("--keep and --policy do nothing at fp32; name a precision with --precision")
+    return setup
 
 
 def build(
-    source: "Source",
+    setup: "Setup",
     precision: options.Precision = None,
     force: Annotated[bool, Option("--force", help="Build even if the cache has the plan.")] = False,
     output: Annotated[
@@ -46,13 +48,13 @@ def build(
     from tensoracle_cli.cli.reports import summaries
     from tensoracle_cli.workflows.build import build
 
-    _warn_if_unused(source, precision, out)
-    built = build(source, options.parsed(precision), out, force=force, export=output)
+    setup = _at_precision(setup, precision, out)
+    built = build(setup, out, force=force, export=output)
     out.show(summaries.built_json(built, output), lambda: summaries.built_document(built, output))
 
 
 def export(
-    source: "Source",
+    setup: "Setup",
     output: Annotated[Path, options.output_option("FILE.onnx", "Past 2 GiB its weights go in FILE.onnx.data.")],
     precision: options.Precision = None,
     opset: Annotated[int | None, Option(metavar="N", help="The ONNX opset. [default: the lowest that serves]")] = None,
@@ -63,13 +65,13 @@ def export(
     from tensoracle_cli.cli.reports import summaries
     from tensoracle_cli.workflows.export import export
 
-    _warn_if_unused(source, precision, out)
-    exported = export(source, options.parsed(precision), output, opset, out)
+    setup = _at_precision(setup, precision, out)
+    exported = export(setup, output, opset, out)
     out.show(summaries.exported_json(exported), lambda: summaries.exported_document(exported))
 
 
 def run(
-    source: "Source",
+    setup: "Setup",
     recipe: Annotated[Path, Argument(metavar="RECIPE", help="A Python recipe, a .onnx file or a plan.")],
     output: Annotated[
         Path,
@@ -85,19 +87,12 @@ def run(
 ) -> None:
     """Run a batch, or each sample, and write the outputs."""
     from tensoracle_cli.cli.reports import summaries
-    from tensoracle_cli.model.samples import open_data
+    from tensoracle_cli.samples.samples import open_samples
     from tensoracle_cli.workflows.run import run
 
-    _warn_if_unused(source, precision, out)
-    ran = run(
-        source,
-        options.parsed(precision),
-        open_data(inputs or (), samples, out, source.values),
-        output,
-        device,
-        rounding,
-        out,
-    )
+    setup = _at_precision(setup, precision, out)
+    data = open_samples(inputs or (), samples, out, setup.config.values)
+    ran = run(setup, data, output, device, rounding, out)
     if ran.opened.device.kind == "cpu" and device == "auto":
         out.warn(f"not a GPU result, but from {ran.opened.device.description}")
     out.show(summaries.ran_json(ran), lambda: summaries.ran_document(ran))
@@ -119,13 +114,14 @@ def compare(
     from tensoracle_cli.workflows.compare import compare
 
     out.plan_reports(junit=junit, markdown=markdown, html=html)
-    compared = compare(candidate, reference, limits, options.parsed(precision), out, histogram=html is not None)
+    parsed = None if precision is None else options.all_parsed([precision])[0]
+    compared = compare(candidate, reference, limits, parsed, out, histogram=html is not None)
     out.show(verdicts.compared_json(compared), lambda: verdicts.compared_document(compared))
     return _gate(compared.passed, limits, out)
 
 
 def check(
-    source: "Source",
+    setup: "Setup",
     precisions: options.Precisions = None,
     inputs: options.Inputs = None,
     samples: options.Samples = None,
@@ -146,14 +142,16 @@ def check(
 ) -> int:
     """Judge each precision's error by the limits."""
     from tensoracle_cli.cli.reports import verdicts
-    from tensoracle_cli.comparison.regression import load_earlier
-    from tensoracle_cli.model.samples import open_data
+    from tensoracle_cli.metrics.regression import load_earlier
+    from tensoracle_cli.samples.samples import open_samples
     from tensoracle_cli.workflows.check import check
 
-    data = open_data(inputs or (), samples, out, source.values)
+    data = open_samples(inputs or (), samples, out, setup.config.values)
     out.plan_reports(junit=junit, markdown=markdown, html=html)
     earlier = load_earlier(baseline, max_regression, "check")
-    checked = check(source, options.all_parsed(precisions), data, reference, limits, device, rounding, out, earlier)
+    checked = check(
+        setup, options.all_parsed(precisions, setup), data, reference, limits, device, rounding, out, earlier
+    )
     out.show(verdicts.checked_json(checked), lambda: verdicts.checked_document(checked), checked.error)
     if checked.error:
         return checked.error.exit_code
@@ -161,7 +159,7 @@ def check(
 
 
 def explain(
-    source: "Source",
+    setup: "Setup",
     precision: Annotated[str | None, options.precision_option("The precision whose error to trace.")] = None,
     inputs: options.Inputs = None,
     samples: options.Samples = None,
@@ -178,17 +176,17 @@ def explain(
 ) -> None:
     """Show which layers a precision's error comes from."""
     from tensoracle_cli.cli.reports import by_layer
-    from tensoracle_cli.model.samples import open_data
+    from tensoracle_cli.samples.samples import open_samples
     from tensoracle_cli.workflows.explain import explain
 
-    data = open_data(inputs or (), samples, out, source.values)
+    data = open_samples(inputs or (), samples, out, setup.config.values)
     out.plan_reports(markdown=markdown, html=html)
-    explained = explain(source, options.parsed(precision), data, rounding, trials, out)
+    explained = explain(options.at_precision(setup, precision), data, rounding, trials, out)
     out.show(by_layer.explained_json(explained), lambda: by_layer.explained_document(explained, top))
 
 
 def calibrate(
-    source: "Source",
+    setup: "Setup",
     output: Annotated[Path, options.output_option("SCALES", "The .safetensors file to write.")],
     precisions: Annotated[
         list[str] | None, options.precision_option("A format, or a form of one. Repeatable. [default: int8 and fp8]")
@@ -210,21 +208,21 @@ def calibrate(
 ) -> None:
     """Find scales for a format, or fit the weights to it."""
     from tensoracle_cli.cli.reports import by_layer
-    from tensoracle_cli.model.samples import open_data
+    from tensoracle_cli.samples.samples import open_samples
     from tensoracle_cli.workflows.calibrate import calibrate
 
     if percentile is not None and method != "percentile":
         raise InputError("--percentile goes with --method percentile")
-    data = open_data(inputs or (), samples, out, source.values)
+    data = open_samples(inputs or (), samples, out, setup.config.values)
     percentile = 99.99 if percentile is None else percentile
-    found = calibrate(source, options.all_parsed(precisions), data, output, method, percentile, mask, out)
+    found = calibrate(setup, options.all_parsed(precisions, setup), data, output, method, percentile, mask, out)
     out.show(by_layer.calibrated_json(found), lambda: by_layer.calibrated_document(found))
 
 
 def tune(
-    source: "Source",
-    precision: options.NeededPrecision,
+    setup: "Setup",
     output: Annotated[Path, options.output_option("POLICY", "The TOML file to write.")],
+    precision: options.NeededPrecision = None,
     inputs: options.Inputs = None,
     samples: options.Samples = None,
     *,
@@ -237,18 +235,18 @@ def tune(
 ) -> int:
     """Find few layers to keep wide so that limits are met."""
     from tensoracle_cli.cli.reports import verdicts
-    from tensoracle_cli.model.samples import open_data
+    from tensoracle_cli.samples.samples import open_samples
     from tensoracle_cli.workflows.tune import tune
 
-    (parsed,), data = options.all_parsed([precision]), open_data(inputs or (), samples, out, source.values)
-    clock = Clock(quantity("--time-limit", time_limit, SECONDS), out)
-    tuned = tune(source, parsed, data, limits, output, device, rounding, trials, clock)
+    data = open_samples(inputs or (), samples, out, setup.config.values)
+    limit = TimeLimit(quantity("--time-limit", time_limit, SECONDS))
+    tuned = tune(options.at_precision(setup, precision), data, limits, output, device, rounding, trials, limit, out)
     out.show(verdicts.tuned_json(tuned), lambda: verdicts.tuned_document(tuned))
-    return INTERRUPTED if clock.is_interrupted else _gate(tuned.passed, limits, out)
+    return INTERRUPTED if limit.is_interrupted else _gate(tuned.passed, limits, out)
 
 
 def optimize(
-    source: "Source",
+    setup: "Setup",
     output: Annotated[Path, options.output_option("DIR", "The folder for the plan, model.onnx and the report.")],
     samples: options.Samples = None,
     precisions: Annotated[
@@ -263,21 +261,24 @@ def optimize(
     """Find the fastest plan that meets the limits."""
     from tensoracle_cli.cli.reports import choices, html
     from tensoracle_cli.files import write_whole
-    from tensoracle_cli.model.result_folder import REPORT
-    from tensoracle_cli.model.samples import open_data
+    from tensoracle_cli.plans.result_folder import REPORT
+    from tensoracle_cli.samples.samples import open_samples
     from tensoracle_cli.workflows.optimize import optimize
 
-    clock, data = Clock(quantity("--time-limit", time_limit, SECONDS), out), open_data((), samples, out, source.values)
-    result = optimize(source, options.all_parsed(precisions), data, limits, output, device, clock)
+    limit = TimeLimit(quantity("--time-limit", time_limit, SECONDS))
+    data = open_samples((), samples, out, setup.config.values)
+    result = optimize(setup, options.all_parsed(precisions, setup), data, limits, output, device, limit, out)
     assert samples
     gate = choices.gate_command(result, samples, limits, device)
     write_whole(output / REPORT, html.render(choices.optimized_document(result, gate)).encode())
     out.show(choices.optimized_json(result, gate), lambda: choices.optimized_document(result, gate))
-    return INTERRUPTED if clock.is_interrupted else 0 if result.chosen else OUTSIDE_THE_LIMITS
+    if limit.is_interrupted:
+        return INTERRUPTED
+    return 0 if result.chosen else OUTSIDE_THE_LIMITS
 
 
 def bench(
-    source: "Source",
+    setup: "Setup",
     precisions: options.Precisions = None,
     inputs: options.Inputs = None,
     warmup: Annotated[int, Option(min=0, metavar="N", help="Inferences before the timing starts.")] = 50,
@@ -293,17 +294,17 @@ def bench(
 ) -> int:
     """Time each precision on the GPU, beside its error."""
     from tensoracle_cli.cli.reports import speed
-    from tensoracle_cli.comparison.regression import load_earlier
-    from tensoracle_cli.model.samples import open_data
+    from tensoracle_cli.metrics.regression import load_earlier
+    from tensoracle_cli.samples.samples import open_samples
     from tensoracle_cli.workflows.bench import bench
 
     if device == "cpu":
         raise UnsupportedError("bench needs a GPU: the oracle's time says nothing of an engine's")
-    data = open_data(inputs or (), None, out, source.values)
+    data = open_samples(inputs or (), None, out, setup.config.values)
     out.plan_reports(markdown=markdown, html=html)
     earlier = load_earlier(baseline, max_regression, "bench")
     benched = bench(
-        source, options.all_parsed(precisions), data, warmup, iterations, out, kernels=layers, earlier=earlier
+        setup, options.all_parsed(precisions, setup), data, warmup, iterations, out, kernels=layers, earlier=earlier
     )
     out.show(speed.benched_json(benched), lambda: speed.benched_document(benched), benched.error)
     if benched.error:
@@ -312,7 +313,7 @@ def bench(
 
 
 def inspect(
-    source: "Source",
+    setup: "Setup",
     recipe: Annotated[
         Path | None, Argument(metavar="TARGET", help="A recipe, a tensor file, a plan or a cache key.")
     ] = None,
@@ -324,8 +325,8 @@ def inspect(
     from tensoracle_cli.cli.reports import views
     from tensoracle_cli.workflows.inspect import inspect, machine
 
-    _warn_if_unused(source, precision, out)
-    view = machine(source.library) if recipe is None else inspect(source, options.parsed(precision), out)
+    setup = _at_precision(setup, precision, out)
+    view = machine(setup.source.library) if recipe is None else inspect(setup, out)
     data, document = views.present(view)
     out.show(data, lambda: document)
 

@@ -7,11 +7,12 @@ from typing import Annotated, Any
 
 import typer
 
-from tensoracle_cli import __version__, guard
+from tensoracle_cli import __version__
 from tensoracle_cli.cli import cache_commands, commands, terminal
 from tensoracle_cli.cli.options import command
 from tensoracle_cli.cli.supervisor import INTERRUPTED, supervised
 from tensoracle_cli.errors import ExecutionError, InputError, TensoracleError
+from tensoracle_cli.process import guard
 
 _HELP = """Build, cache, run and compare TensorRT plans. A CPU oracle predicts each precision's error.
 
@@ -31,7 +32,7 @@ def _root(
     ] = False,
     debug: Annotated[bool, typer.Option("--debug", hidden=True)] = False,
 ) -> None:
-    terminal.state.debug = debug
+    """Take the options that may come before the command. `terminal.show_error` looks for --debug."""
 
 
 def make_app() -> typer.Typer:
@@ -51,7 +52,6 @@ def make_app() -> typer.Typer:
 
 
 def execute(arguments: list[str]) -> int:
-    terminal.state.reset(as_json="--json" in arguments)
     try:
         group = typer.main.get_command(make_app())
         _name_repeats(group, arguments)
@@ -60,15 +60,15 @@ def execute(arguments: list[str]) -> int:
     except (KeyboardInterrupt, typer.Abort):
         return INTERRUPTED
     except TensoracleError as error:
-        return terminal.show_error(error)
+        return terminal.show_error(error, arguments)
     except MemoryError:
-        return terminal.show_error(ExecutionError("out of memory", hint="Try a smaller batch."))
+        return terminal.show_error(ExecutionError("out of memory", hint="Try a smaller batch."), arguments)
     except Exception as error:
-        return _unexpected(error)
+        return _unexpected(error, arguments)
 
 
 def _name_repeats(group: Any, arguments: list[str]) -> None:
-    """Of an option that takes one value, the parser drops all but the last in silence."""
+    """Warn of a repeated option that takes one value. The parser would drop all but the last in silence."""
     given = [word.partition("=")[0] for word in arguments]
     verb = next((group.commands[word] for word in arguments if word in group.commands), None)
     for option in verb.params if verb else ():
@@ -77,18 +77,18 @@ def _name_repeats(group: Any, arguments: list[str]) -> None:
             print(f"warning: {option.opts[0]} was given more than once, and only the last is used", file=sys.stderr)
 
 
-def _unexpected(error: Any) -> int:
-    """Python's own exit code for an exception is 1, which a CI script would read as a failed comparison."""
+def _unexpected(error: Any, arguments: list[str]) -> int:
+    """Report any other exception. Python's own exit code, 1, would read as a failed comparison."""
     if hasattr(error, "format_message"):  # One of the usage errors of typer's private copy of click.
         if type(error).__name__ == "NoArgsIsHelpError":
             print(error.format_message(), file=sys.stderr)
             return InputError.exit_code
         usage = getattr(getattr(error, "ctx", None), "command_path", "tensoracle")
-        return terminal.show_error(InputError(error.format_message(), hint=f"See `{usage} --help`."))
+        return terminal.show_error(InputError(error.format_message(), hint=f"See `{usage} --help`."), arguments)
     if isinstance(error, OSError):
-        return terminal.show_error(ExecutionError(str(error)))
+        return terminal.show_error(ExecutionError(str(error)), arguments)
     hint = "This is a fault in tensoracle. --debug shows where."
-    return terminal.show_error(ExecutionError(f"unexpected {type(error).__name__}: {error}", hint=hint))
+    return terminal.show_error(ExecutionError(f"unexpected {type(error).__name__}: {error}", hint=hint), arguments)
 
 
 def main() -> None:
@@ -97,7 +97,6 @@ def main() -> None:
             stream.reconfigure(errors="backslashreplace")
     if sys.argv[1:2] == ["compare"]:
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its products are too short to gain from threads.
-    terminal.state.reset(as_json="--json" in sys.argv)
     sys.exit(supervised(_work) if sys.platform == "linux" else _work())
 
 

@@ -1,30 +1,31 @@
 """Options that several commands share, each declared once.
 
-A command takes a group of options by having a parameter of the group's name: `source`, `limits` or `out`.
+A command takes a group of options by having a parameter of the group's name: `setup`, `limits` or `out`.
 """
 
 import inspect
-import re
 from collections.abc import Callable
 from contextlib import closing
+from dataclasses import replace
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, Option
 
-from tensoracle_cli.cli import terminal
 from tensoracle_cli.cli.output import Output
-from tensoracle_cli.comparison.row_metrics import ROW_METRICS
 from tensoracle_cli.errors import InputError
+from tensoracle_cli.metrics.row_metrics import ROW_METRICS
+from tensoracle_cli.process import progress
 
 if TYPE_CHECKING:
-    from tensoracle_cli.comparison.limits import Limits
     from tensoracle_cli.ir.precision import AnyPrecision
-    from tensoracle_cli.model.source import Source
+    from tensoracle_cli.metrics.limits import Limits
+    from tensoracle_cli.model.config_file import Setup
 
 
 def _complete_precision(incomplete: str) -> list[str]:
-    from tensoracle_cli.passes.formats import PRECISIONS
+    from tensoracle_cli.quantization.formats import PRECISIONS
 
     return [name for name in PRECISIONS if name.startswith(incomplete)]
 
@@ -37,19 +38,23 @@ def output_option(metavar: str, help: str) -> Any:
     return Option("--output", "-o", metavar=metavar, help=help)
 
 
-def parsed(name: str | None) -> "AnyPrecision | None":
-    return None if name is None else all_parsed([name])[0]
+def all_parsed(names: list[str] | None, setup: "Setup | None" = None) -> "list[AnyPrecision]":
+    """The precisions that --precision names, or else the one in --config."""
+    from tensoracle_cli.quantization.formats import parse_precision
 
-
-def all_parsed(names: list[str] | None) -> "list[AnyPrecision]":
-    from tensoracle_cli.passes.formats import parse_precision
-
+    if not names and setup and setup.config.precision:
+        return [setup.config.precision]
     return list(map(parse_precision, names or ()))
+
+
+def at_precision(setup: "Setup", name: str | None) -> "Setup":
+    """The setup with --precision in its config, if that was given."""
+    return setup if name is None else setup._replace(config=setup.config.at(all_parsed([name])[0]))
 
 
 _NAMES = "fp32, fp16, bf16, a format such as int8, FORMAT-fp16, FORMAT-bf16, or a recipe's own. `inspect` lists them."
 Precision = Annotated[str | None, precision_option(f"{_NAMES} [default: fp32]")]
-NeededPrecision = Annotated[str, precision_option(_NAMES)]
+NeededPrecision = Annotated[str | None, precision_option(f"{_NAMES} [required, unless --config has it]")]
 Precisions = Annotated[list[str] | None, precision_option(f"Repeatable: {_NAMES} [default: all that the recipe has]")]
 Inputs = Annotated[
     list[str] | None,
@@ -85,11 +90,15 @@ def _pairs(flag: str, texts: list[str] | None, split: Callable[[str], tuple[str,
     return found
 
 
-def _source(
+def _setup(
     recipe: Annotated[Path, Argument(metavar="RECIPE", help="A Python recipe or a .onnx file.")],
     weights: Annotated[
         list[Path] | None,
         Argument(metavar="WEIGHTS", help="A safetensors file, shard index or folder; then files of scales."),
+    ] = None,
+    config_file: Annotated[
+        Path | None,
+        Option("--config", metavar="TOML", help="These options in a file, as `optimize` writes. A flag wins over it."),
     ] = None,
     shape: Annotated[
         list[str] | None,
@@ -111,9 +120,9 @@ def _source(
     ] = None,
     policy: Annotated[Path | None, Option(metavar="TOML", help="A file of layers to keep, as `tune` writes.")] = None,
     accumulate: Annotated[
-        Literal["fp32", "fp16"],
-        Option(help="What fp16 matmuls sum in. fp16 is a little faster, and errs twice as much."),
-    ] = "fp32",
+        Literal["fp32", "fp16"] | None,
+        Option(help="What fp16 matmuls sum in. fp16 is a little faster, and errs twice as much. [default: fp32]"),
+    ] = None,
     sm: Annotated[
         str | None,
         Option("--sm", metavar="SM", help="The GPU generation to build for, such as 89. [default: this GPU's]"),
@@ -127,31 +136,40 @@ def _source(
     plugin: Annotated[
         list[Path] | None, Option(metavar="FILE", help="A library of plugins, for TensorRT 11. Repeatable.")
     ] = None,
-) -> "Source":
+) -> "Setup":
     from tensoracle_cli.declaration import parse_input_shape, parse_value_range
     from tensoracle_cli.ir.precision import Float
-    from tensoracle_cli.model.source import Source
-    from tensoracle_cli.passes.policy import parse_keep
+    from tensoracle_cli.model.config import BuildConfig
+    from tensoracle_cli.model.config_file import Setup, load_config
+    from tensoracle_cli.quantization.policy import load_policy, parse_keep
+    from tensoracle_cli.sources.source import Source
+    from tensoracle_cli.support import parse_sm
 
-    digits = re.fullmatch(r"(?:sm_?)?([1-9]\d?)\.?(\d)", sm or "")
-    if sm is not None and not digits:
-        raise InputError(f"--sm takes a number such as 89, not {sm!r}")
+    source = Source(recipe, tuple(weights or ()))
+    source, config = load_config(config_file, source) if config_file else (source, BuildConfig())
     shapes = _pairs("--shape", shape, lambda text: text.rpartition("="))
     ranges = _pairs("--values", values, lambda text: text.rpartition("="))
-    return Source(
-        recipe,
-        tuple(weights or ()),
-        {name: parse_input_shape(text) for name, text in shapes.items()},
-        _pairs("--set", setting, lambda text: text.partition("=")),
-        tuple(map(parse_keep, keep or ())),
-        policy,
-        library,
-        int("".join(digits.groups())) if digits else None,
-        allow_untested_sm,
-        Float(accumulate),
-        {name: parse_value_range(text) for name, text in ranges.items()},
-        tuple(plugin or ()),
+    # An exact name would win over a glob, so a flag's glob takes the place of the file's entries that it matches.
+    unmatched = {
+        name: each for name, each in config.shapes.items() if not any(fnmatchcase(name, glob) for glob in shapes)
+    }
+    source = replace(
+        source,
+        settings={**source.settings, **_pairs("--set", setting, lambda text: text.partition("="))},
+        library=library or source.library,
+        sm=source.sm if sm is None else parse_sm(sm),
+        allow_untested_sm=allow_untested_sm or source.allow_untested_sm,
+        plugins=tuple(plugin or source.plugins),
     )
+    config = replace(
+        config,
+        policy=load_policy(policy) if policy else config.policy,
+        keep=(*config.keep, *map(parse_keep, keep or ())),
+        accumulate=Float(accumulate or config.accumulate),
+        shapes=unmatched | {name: parse_input_shape(text) for name, text in shapes.items()},
+        values={**config.values, **{name: parse_value_range(text) for name, text in ranges.items()}},
+    )
+    return Setup(source, config)
 
 
 def _limits(
@@ -171,7 +189,7 @@ def _limits(
     ] = None,
     **row_limits: float | None,
 ) -> "Limits":
-    from tensoracle_cli.comparison.limits import Limit, load_limits
+    from tensoracle_cli.metrics.limits import Limit, load_limits
 
     bounds = {"atol": atol, "rtol": rtol, "max_rel_l2": max_rel_l2, "min_cosine": min_cosine, **row_limits}
     switches = {"per_sample": per_sample, "allow_inf": allow_inf, "allow_empty": allow_empty}
@@ -179,9 +197,11 @@ def _limits(
 
 
 def _parameters(make: Callable[..., Any]) -> dict[str, inspect.Parameter]:
-    """`**row_limits` stands for an option for each row metric."""
+    """A group's parameters, where `**row_limits` stands for an option for each row metric."""
     found = dict(inspect.signature(make).parameters)
-    for metric in ROW_METRICS if found.pop("row_limits", None) else ():
+    if found.pop("row_limits", None) is None:
+        return found
+    for metric in ROW_METRICS:
         option = Annotated[float | None, Option(metavar="X", help=metric.help)]
         found[metric.limit] = inspect.Parameter(
             metric.limit, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=option
@@ -193,12 +213,10 @@ def _out(
     as_json: Annotated[bool, Option("--json", help="Print one JSON value and nothing else.")] = False,
     debug: Annotated[bool, Option("--debug", help="Show the traceback of an error.")] = False,
 ) -> Output:
-    terminal.state.as_json = as_json
-    terminal.state.debug |= debug
-    return Output(as_json)
+    return Output(as_json, debug)
 
 
-_GROUPS: dict[str, Callable[..., Any]] = {"out": _out, "source": _source, "limits": _limits}
+_GROUPS: dict[str, Callable[..., Any]] = {"out": _out, "setup": _setup, "limits": _limits}
 
 
 def command(function: Callable[..., int | None]) -> Callable[..., int | None]:
@@ -213,7 +231,7 @@ def command(function: Callable[..., int | None]) -> Callable[..., int | None]:
 
     def run(**given: Any) -> int | None:
         made = {name: _GROUPS[name](**{key: given[key] for key in keys}) for name, keys in groups.items()}
-        with closing(made["out"]):
+        with closing(made["out"]), progress.watched(draw=made["out"].draw_progress):
             return function(**{name: value for name, value in given.items() if name in own}, **made)
 
     run.__doc__ = function.__doc__

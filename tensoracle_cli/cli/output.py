@@ -11,9 +11,10 @@ from tensoracle_cli.files import require_writable, write_whole
 
 
 class Output(terminal.Console):
-    def __init__(self, as_json: bool) -> None:
+    def __init__(self, as_json: bool, debug: bool) -> None:
         super().__init__()
         self._as_json = as_json
+        self._debug = debug
         self._reports: dict[str, Path] = {}
 
     def plan_reports(self, **paths: Path | None) -> None:
@@ -25,7 +26,7 @@ class Output(terminal.Console):
             require_writable(path)
 
     def show(self, data: Any, draw: Callable[[], Document], error: TensoracleError | None = None) -> None:
-        """`error` is what spoilt a part of the result."""
+        """Write the reports and print the result. `error` is what spoilt a part of the result."""
         from importlib import import_module
 
         self.close()
@@ -38,4 +39,4 @@ class Output(terminal.Console):
 
             terminal.write(text.render(draw()))
         if error:
-            terminal.print_error(error)
+            terminal.print_error(error, debug=self._debug)

@@ -13,10 +13,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from tensoracle_cli import activity
 from tensoracle_cli.cli import terminal
 from tensoracle_cli.cli.reports.document import printable
 from tensoracle_cli.errors import ExecutionError, TensoracleError
+from tensoracle_cli.process import progress
+from tensoracle_cli.process.status import Status, StatusFile
 
 INTERRUPTED = 130
 FIRST_LINE_AFTER, LINES_EVERY = 10, 20  # Seconds.
@@ -26,7 +27,7 @@ _SHOW_CURSOR = "\r\x1b[2K\x1b[?25h"
 
 
 def supervised(work: Callable[[], int]) -> int:
-    """Returns the exit code, in the child and then in the parent."""
+    """Run the work in a child process. This returns its exit code twice: in the child, and then in the parent."""
     stops = {
         each for each in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if signal.getsignal(each) != signal.SIG_IGN
     }
@@ -43,21 +44,26 @@ def supervised(work: Callable[[], int]) -> int:
             if signal.SIGINT in stops:
                 signal.signal(signal.SIGINT, lambda *_: None)  # A terminal sends it to both of us.
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-            activity.report_to(descriptor, crashed)
-            activity.finish(code := work())
-            return code
+            return _in_the_child(work, StatusFile(descriptor, crashed))
         stop, status = _wait(child, descriptor, stops, started)
-        if stop is None and (state := activity.State.read(descriptor)).exit_code is not None:
+        if stop is None and (state := Status.read(descriptor)).exit_code is not None:
             return state.exit_code  # Its result is out, so a crash on its way out does not matter.
         _end_descendants()
-        _clear_up(state := activity.State.read(descriptor))
+        _clear_up(state := Status.read(descriptor))
         if stop or -status in stops:
             return _stopped_by(stop or -status)
         error = _crash(status, state)
         if not state.parts or state.parts[-1] in crashed:
-            return terminal.show_error(error)
+            return terminal.show_error(error, sys.argv)
         crashed[state.parts[-1]] = error
         print(printable(f"warning: {error.message}; starting again without {state.parts[-1]}"), file=sys.stderr)
+
+
+def _in_the_child(work: Callable[[], int], status_file: StatusFile) -> int:
+    with progress.watched(status_file=status_file):
+        status_file.status.exit_code = code = work()
+    status_file.write()
+    return code
 
 
 def _wait(child: int, descriptor: int, stops: set[signal.Signals], started: float) -> tuple[int | None, int]:
@@ -76,18 +82,18 @@ def _wait(child: int, descriptor: int, stops: set[signal.Signals], started: floa
             return None, os.waitstatus_to_exitcode(status)
         if time.monotonic() >= next_line:
             with suppress(ValueError):
-                _say_progress(activity.State.read(descriptor), time.monotonic() - started)
+                _say_progress(Status.read(descriptor), time.monotonic() - started)
                 next_line = time.monotonic() + LINES_EVERY
 
 
 def _takes_ctrl_c(descriptor: int) -> bool:
     for _ in range(10):
         with suppress(ValueError):
-            return bool(activity.State.read(descriptor).takes_ctrl_c)
+            return bool(Status.read(descriptor).takes_ctrl_c)
     return False
 
 
-def _say_progress(state: activity.State, seconds: float) -> None:
+def _say_progress(state: Status, seconds: float) -> None:
     doing = [step["doing"] for step in state.steps[-1:]]
     counts = [f"{task}: {done} of {total}" for task, (done, total) in state.counts.items()]
     with suppress(OSError):
@@ -95,7 +101,7 @@ def _say_progress(state: activity.State, seconds: float) -> None:
             print(printable(f"[{seconds:.0f} s] {'; '.join([*doing, *counts]) or 'working'}"), file=sys.stderr)
 
 
-def _crash(status: int, state: activity.State) -> TensoracleError:
+def _crash(status: int, state: Status) -> TensoracleError:
     step = state.steps[-1] if state.steps else {}
     during = f" while {step['doing']}" if step else ""
     if status == -signal.SIGKILL:
@@ -132,7 +138,7 @@ def _children() -> list[int]:
     return found
 
 
-def _clear_up(state: activity.State) -> None:
+def _clear_up(state: Status) -> None:
     import shutil
 
     for path in state.scratch:

@@ -5,25 +5,12 @@ import math
 import os
 import sys
 import threading
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any
 
-from tensoracle_cli import activity
 from tensoracle_cli.cli.reports.document import printable, short_path
 from tensoracle_cli.errors import TensoracleError
-from tensoracle_cli.events import Listener
-
-
-@dataclass
-class _State:
-    as_json: bool = False
-    debug: bool = False
-
-    def reset(self, *, as_json: bool) -> None:
-        self.as_json, self.debug = as_json, False
-
-
-state = _State()
+from tensoracle_cli.process.listener import Listener
 
 
 def write(text: str) -> None:
@@ -46,10 +33,10 @@ def _strict(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def show_error(error: TensoracleError) -> int:
-    """Returns the exit code."""
-    print_error(error)
-    if state.as_json:
+def show_error(error: TensoracleError, arguments: Sequence[str]) -> int:
+    """Print an error as the command line asks, and return its exit code."""
+    print_error(error, debug="--debug" in arguments)
+    if "--json" in arguments:
         write_json(error_json(error))
     return error.exit_code
 
@@ -60,18 +47,21 @@ def error_json(error: TensoracleError) -> dict[str, Any]:
     return {"error": about}
 
 
-def print_error(error: TensoracleError) -> None:
+def print_error(error: TensoracleError, *, debug: bool) -> None:
     import linecache
     import traceback
 
-    if state.debug:
+    if debug:
         traceback.print_exception(sys.exception() or error)
     lines = [f"error: {error.message}"]
     if error.origin:
         linecache.checkcache(error.origin.file)
         code = linecache.getline(*error.origin).strip()[:200]
-        lines += [f"  at {short_path(error.origin.file)}:{error.origin.line}", *([f"    {code}"] if code else [])]
-    lines += [f"hint: {error.hint}"] if error.hint else []
+        lines.append(f"  at {short_path(error.origin.file)}:{error.origin.line}")
+        if code:
+            lines.append(f"    {code}")
+    if error.hint:
+        lines.append(f"hint: {error.hint}")
     print("\n".join(printable(part) for line in lines for part in line.split("\n")), file=sys.stderr)
 
 
@@ -92,8 +82,7 @@ class Console(Listener):
     def warn(self, text: str) -> None:
         self.note(f"warning: {text}")
 
-    def progress(self, task: str, done: int, total: int) -> None:
-        activity.count(task, done, total)
+    def draw_progress(self, task: str, done: int, total: int) -> None:
         if not (sys.__stderr__ and sys.__stderr__.isatty()):
             return
         with self._lock:

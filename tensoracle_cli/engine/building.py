@@ -14,11 +14,11 @@ from tensoracle_cli.declaration import InputShape, ValueRange
 from tensoracle_cli.engine import cuda
 from tensoracle_cli.engine.target import Target
 from tensoracle_cli.errors import BuildError, UnsupportedError, listing
-from tensoracle_cli.events import Listener
 from tensoracle_cli.ir.graph import Graph
 from tensoracle_cli.ir.operators import Op
 from tensoracle_cli.network import library
 from tensoracle_cli.network.definition import Network
+from tensoracle_cli.process import progress
 
 
 def require_buildable(graph: Graph, target: Target) -> None:
@@ -83,9 +83,7 @@ class BuilderOptions:
     profiling_verbosity: str = "DETAILED"  # So that a kernel can name its layers.
 
 
-def build_plan(
-    network: Network, options: BuilderOptions, target: Target, sms: Sequence[int], listener: Listener
-) -> memoryview:
+def build_plan(network: Network, options: BuilderOptions, target: Target, sms: Sequence[int]) -> memoryview:
     loaded = library.current()
     trt, builder, is_rtx = loaded.trt, loaded.builder, target.library.name == support.RTX
     with cuda.Context(target.gpu) if target.gpu else nullcontext(), _interruptible() as stops:
@@ -94,7 +92,7 @@ def build_plan(
             config.clear_flag(getattr(trt.BuilderFlag, flag))
         config.profiling_verbosity = getattr(trt.ProfilingVerbosity, options.profiling_verbosity)
         config.builder_optimization_level = options.optimization_level
-        config.progress_monitor = monitor = _monitor(trt, listener, stops)
+        config.progress_monitor = monitor = _monitor(trt, stops)
         _add_profile(builder, config, network, options)
         if is_rtx:
             _name_targets(trt, config, sms, target)
@@ -165,12 +163,13 @@ def _interruptible() -> Iterator[list[BaseException]]:
         raise stops[0]
 
 
-def _monitor(trt: Any, listener: Listener, stops: list[BaseException]) -> Any:
+def _monitor(trt: Any, stops: list[BaseException]) -> Any:
     totals: dict[str, int] = {}
+    watchers = progress.watchers()  # The builder reports from threads of its own.
 
     def report(phase: str, done: int) -> None:
         try:
-            listener.progress(phase, done, totals[phase])
+            watchers.count(phase, done, totals[phase])
         except BaseException as stop:  # Such as a search's time limit.
             stops.append(stop)
 

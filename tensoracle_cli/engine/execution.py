@@ -8,6 +8,7 @@ from tensoracle_cli import support
 from tensoracle_cli.arrays import Array
 from tensoracle_cli.cache import digest
 from tensoracle_cli.cache.kernels import KernelFile
+from tensoracle_cli.cache.remote.sharing import Sharing
 from tensoracle_cli.declaration import EngineIO, InputShape, Shape, TensorSpec, format_shape, require_in_range
 from tensoracle_cli.engine import cuda
 from tensoracle_cli.engine.kernels import Kernels
@@ -19,7 +20,14 @@ from tensoracle_cli.tensors.convert import require_names
 class LoadedPlan:
     """`entry` is the cache folder in which compiled kernels are kept, where the plan has one."""
 
-    def __init__(self, plan: bytes | memoryview, loaded: library.Loaded, gpu: cuda.Gpu, entry: Path | None) -> None:
+    def __init__(
+        self,
+        plan: bytes | memoryview,
+        loaded: library.Loaded,
+        gpu: cuda.Gpu,
+        entry: Path | None,
+        remote: Sharing | None = None,
+    ) -> None:
         self.trt, self.log, self.context = loaded.trt, loaded.log, cuda.Context(gpu)
         self.log.errors.clear()
         with self.context:
@@ -34,10 +42,11 @@ class LoadedPlan:
         # What any of them takes. Only another tool's plan has several.
         self.profile = {name: _spanning([each[name] for each in self.profiles]) for name in self.io.inputs}
         self.kernel_file = None
+        self.runtime_caches = loaded.runtime_caches
         if loaded.library.name == support.RTX:
             tf32 = [library.tf32_override(), loaded.tf32_is_known_off]
             self.kernel_file = KernelFile(
-                entry, [gpu.name, gpu.driver, str(loaded.library), tf32, digest.of_bytes(plan)]
+                entry, [gpu.name, gpu.driver, str(loaded.library), tf32, digest.of_bytes(plan)], remote
             )
 
     def _read_io(self) -> EngineIO:
@@ -105,7 +114,7 @@ class Execution:
 
     def _configure_rtx(self, plan: LoadedPlan, file: KernelFile, capture_graphs: bool) -> None:
         with plan.log.ignored():  # It logs an error for kernels from another driver, and then does without them.
-            self._kernels = Kernels.shared(file, self._config)
+            self._kernels = Kernels.shared(file, self._config, plan.runtime_caches)
         self._config.set_runtime_cache(self._kernels.cache)
         # The default swaps kernels in the background, so that equal inputs could give unequal outputs.
         self._config.dynamic_shapes_kernel_specialization_strategy = (

@@ -1,13 +1,11 @@
 """The kernels that TensorRT-RTX compiles for a plan on one GPU, kept across contexts and processes."""
 
 import threading
+from pathlib import Path
 from typing import Any
 
 from tensoracle_cli.cache.kernels import KernelFile
 
-# TensorRT-RTX 1.6 never frees a runtime cache that it has read or written, so a process has one for each plan, and
-# writes it only after a shape that it has not met.
-_by_file: dict[str, "Kernels"] = {}
 _lock = threading.Lock()
 
 
@@ -21,13 +19,14 @@ class Kernels:
         self._compiled = set(shapes.split()) if blob and self.cache.deserialize(blob) else set()
 
     @staticmethod
-    def shared(file: KernelFile, config: Any) -> "Kernels":
+    def shared(file: KernelFile, config: Any, by_file: dict[Path, "Kernels"]) -> "Kernels":
         with _lock:
-            if str(file.path) not in _by_file:
-                _by_file[str(file.path)] = Kernels(file, config)
-            return _by_file[str(file.path)]
+            if file.path not in by_file:
+                by_file[file.path] = Kernels(file, config)
+            return by_file[file.path]
 
     def ran_with(self, shapes: str) -> None:
+        """Store the kernels, if these shapes are new."""
         with _lock:
             if shapes.encode() not in self._compiled:
                 self._compiled.add(shapes.encode())

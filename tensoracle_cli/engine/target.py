@@ -11,7 +11,7 @@ from tensoracle_cli.errors import UnsupportedError, listing
 from tensoracle_cli.ir.precision import FP16, AnyPrecision, Float, Precision
 from tensoracle_cli.network import library as libraries
 from tensoracle_cli.network.plugins import load_plugin
-from tensoracle_cli.passes.formats import PRECISIONS
+from tensoracle_cli.quantization.formats import PRECISIONS
 from tensoracle_cli.support import EXPORT_HINT, EXTRA_HINT, Library, sm_names
 
 

@@ -10,7 +10,6 @@ from tensoracle_cli.engine.execution import LoadedPlan
 from tensoracle_cli.engine.runner import Runner
 from tensoracle_cli.engine.target import Target
 from tensoracle_cli.errors import UnsupportedError
-from tensoracle_cli.events import Listener
 from tensoracle_cli.network import library
 from tensoracle_cli.network.definition import Network
 
@@ -32,7 +31,7 @@ def _uses_tf32(target: Target) -> bool:
     a, b = (network.raw.add_input(name, loaded.trt.float32, (64, 64)) for name in "ab")
     network.raw.mark_output(network.raw.add_matrix_multiply(a, plain, b, plain).get_output(0))
     plan = LoadedPlan(
-        build_plan(network, BuilderOptions({}, {}, BuilderSettings().optimization_level), target, [gpu.sm], Listener()),
+        build_plan(network, BuilderOptions({}, {}, BuilderSettings().optimization_level), target, [gpu.sm]),
         loaded,
         gpu,
         None,

@@ -7,7 +7,7 @@ import numpy as np
 from tensoracle_cli.arrays import widen
 from tensoracle_cli.declaration import format_shape
 from tensoracle_cli.deferred import Deferred, described
-from tensoracle_cli.ir.graph import Graph, Node, Tensor
+from tensoracle_cli.ir.graph import Graph, Node, TensorInfo
 from tensoracle_cli.ir.operators import EFFECTS
 
 
@@ -52,7 +52,7 @@ def _layer_difference(meant: Graph, ours: Node, found: Graph, theirs: Node) -> s
     return None
 
 
-def _agree(a: Tensor, b: Tensor) -> bool:
+def _agree(a: TensorInfo, b: TensorInfo) -> bool:
     sizes = zip(a.shape, b.shape, strict=False)
     return (a.dtype, len(a.shape)) == (b.dtype, len(b.shape)) and all(x == y or -1 in (x, y) for x, y in sizes)
 

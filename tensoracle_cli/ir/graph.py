@@ -12,7 +12,7 @@ from tensoracle_cli.ir.operators import EFFECTS, FUNCTIONS, RESHAPES, SCOPE_ENTR
 
 
 @dataclass(frozen=True)
-class Tensor:
+class TensorInfo:
     dtype: str
     shape: tuple[int, ...]  # -1 on a dynamic axis.
 
@@ -75,7 +75,7 @@ class Graph:
     """The layers that the outputs need, each after those it reads. Only a recurrence reads a later one."""
 
     nodes: tuple[Node, ...]
-    tensors: Mapping[int, Tensor]
+    tensors: Mapping[int, TensorInfo]
     inputs: Mapping[str, int]
     outputs: Mapping[str, int]
     dimension_names: Mapping[tuple[str, int], str] = field(default_factory=dict)  # (input, axis) -> name

@@ -9,15 +9,15 @@ from tensoracle_cli.ir.graph import Graph, Node
 from tensoracle_cli.ir.operators import MATMULS, PRODUCTS, Op
 from tensoracle_cli.ir.reasons import Note, Reason
 
-Axes = tuple[int, ...]
+AxisOrder = tuple[int, ...]
 
 
 class Layout(NamedTuple):
     """How a matmul or an Einsum is y = x W^T, where W is N x K, and K is the last axis of x and N the last of y."""
 
-    data_order: Axes  # Puts the activation's summed axes last.
-    weight_order: Axes  # Puts the weights' output axes before their summed ones.
-    result_order: Axes  # From the activation's other axes and then the output axes, to the layer's own result.
+    data_order: AxisOrder  # Puts the activation's summed axes last.
+    weight_order: AxisOrder  # Puts the weights' output axes before their summed ones.
+    result_order: AxisOrder  # From the activation's other axes and then the output axes, to the layer's own result.
     widths: tuple[int, ...]  # The sizes of the axes that make N.
     depths: tuple[int, ...]  # And K.
 
@@ -85,7 +85,7 @@ class Product:
         return None if summed and is_plain and fits else Note(Reason.NOT_A_MATMUL)
 
     @property
-    def reading(self) -> tuple[int, Axes, Axes]:
+    def reading(self) -> tuple[int, AxisOrder, AxisOrder]:
         """Equal for matmuls that multiply the same rows."""
         return self.data, self.layout.data_order, self.layout.depths
 

@@ -13,7 +13,7 @@ import numpy as np
 from tensoracle_cli.arrays import Array, numpy_dtype
 from tensoracle_cli.deferred import narrowed
 from tensoracle_cli.dtypes import LARGEST
-from tensoracle_cli.ir.graph import Graph, Node, Tensor, live_nodes
+from tensoracle_cli.ir.graph import Graph, Node, TensorInfo, live_nodes
 from tensoracle_cli.ir.operators import Activation, Binary, Op, Reduction, Unary
 from tensoracle_cli.ir.precision import Blocks
 
@@ -35,7 +35,9 @@ class Rewriter:
     def change(self, node: Node, **changes: Any) -> None:
         self._changed[node] = replace(node, **changes)
 
-    def add(self, served: Node, role: str, op: Op, inputs: Sequence[int | None], made: Tensor, /, **attrs: Any) -> int:
+    def add(
+        self, served: Node, role: str, op: Op, inputs: Sequence[int | None], made: TensorInfo, /, **attrs: Any
+    ) -> int:
         """The layer is named after the one that it serves, and takes that one's index and line in the recipe."""
         name, count = f"{served.name}:{role}", 1
         while name in self._names:
@@ -58,7 +60,7 @@ class Rewriter:
         )
         return number
 
-    def add_output(self, first: int, made: Tensor) -> int:
+    def add_output(self, first: int, made: TensorInfo) -> int:
         """A further result of the layer that was just added."""
         number, self._next = self._next, self._next + 1
         self.tensors[number] = made
@@ -71,7 +73,7 @@ class Rewriter:
 
     def repeat(self, node: Node, inputs: Sequence[int | None], shape: Shape) -> int:
         """The same layer under the same name, for another value. The first must be left with no reader."""
-        number = self.add(node, "again", node.op, inputs, Tensor(self.tensors[node.outputs[0]].dtype, shape))
+        number = self.add(node, "again", node.op, inputs, TensorInfo(self.tensors[node.outputs[0]].dtype, shape))
         self._added[number] = replace(node, inputs=tuple(inputs), outputs=(number,))
         return number
 
@@ -104,7 +106,7 @@ class Builder:
     def add(
         self, role: str, op: Op, inputs: Sequence[int | None], dtype: str, sizes: Sequence[int], /, **attrs: Any
     ) -> int:
-        return self._rewriter.add(self.node, role, op, inputs, Tensor(dtype, tuple(sizes)), **attrs)
+        return self._rewriter.add(self.node, role, op, inputs, TensorInfo(dtype, tuple(sizes)), **attrs)
 
     def constant(self, role: str, values: Any, dtype: str) -> int:
         if dtype in LARGEST:
@@ -249,7 +251,7 @@ class Builder:
         attrs = {"axis": len(shape) - 1, "block_size": size, "block_shape": ()}
         inputs = [x] if outer is None else [x, outer]
         made = self.add("input_quantize", Op.DYNAMIC_QUANTIZE, inputs, codes, shape, **attrs)
-        return made, self._rewriter.add_output(made, Tensor(blocks.scales, (*shape[:-1], shape[-1] // size)))
+        return made, self._rewriter.add_output(made, TensorInfo(blocks.scales, (*shape[:-1], shape[-1] // size)))
 
     def dequantize(self, role: str, codes: int, scale: int, axis: int = -1, dtype: str | None = None) -> int:
         """The scale's shape gives the block, and its type the result's unless that is given."""

@@ -1,1 +1,1 @@
-"""What the verbs share: a source opened once, and its samples, shapes, plans and baselines."""
+"""A source that is opened once, its variants and their shapes."""

@@ -1,50 +1,45 @@
-"""One run of a recipe, or one parse of an ONNX file: the Graph, and the network that it was read from."""
+"""A source's Graph, with the TensorRT network that it was read from."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from enum import Enum, auto
+from collections.abc import Callable
 from functools import cached_property
 
-from tensoracle_cli.arrays import Array
-from tensoracle_cli.cache.reads import Reading
-from tensoracle_cli.declaration import BuilderSettings, Shape, format_shape
-from tensoracle_cli.errors import InputError, listing
+from tensoracle_cli.errors import InputError
 from tensoracle_cli.ir.graph import Graph
-from tensoracle_cli.model.shapes import Shapes
+from tensoracle_cli.ir.operators import Op
+from tensoracle_cli.ir.products import products_of
 from tensoracle_cli.network import fingerprint
 from tensoracle_cli.network.readback import Readback
 from tensoracle_cli.network.writeback import write_back
-from tensoracle_cli.passes.provenance import made_for_digests
+from tensoracle_cli.oracle.axes.tracing import Axes
+from tensoracle_cli.oracle.rewrites import widened
+from tensoracle_cli.quantization.provenance import made_for_digests
+from tensoracle_cli.sources.reader import SourceNetwork
 
 
-class TypedBy(Enum):
-    """Who places a network's types."""
-
-    PASSES = auto()  # It is plain fp32.
-    RECIPE = auto()  # `graph(path, precision)` does, for each precision.
-    AUTHOR = auto()  # It has narrow types of its own, and comes at no other precision.
-
-
-@dataclass(eq=False)
 class Definition:
-    name: str
-    graph: Graph
-    typed_by: TypedBy
-    shapes: Shapes
-    settings: BuilderSettings
-    network: Readback | None  # None once it has been changed for a build.
-    read_again: Callable[[], Readback]
-    reading: Reading = field(default_factory=Reading)
-    doubts: Sequence[str] = ()  # Where the network is known not to be what its ONNX file says.
-    warnings: Sequence[str] = ()  # Of the source itself, at any precision.
-    fixed_inputs: Mapping[str, Array] = field(default_factory=dict)  # --values has made constants of them.
-    output_axes: Mapping[tuple[str, int], str] = field(default_factory=dict)  # Their names in that file.
+    """What the source gave. It serves every variant, unless a recipe takes the precision."""
 
-    def __post_init__(self) -> None:
-        assert self.network
-        self.rest = fingerprint.of_the_rest(self.network)
-        self.shape_inputs = self.network.shape_inputs()
-        self.tensor_names = {tensor: self.network.handles[tensor].name for tensor in self.graph.tensors}
+    def __init__(self, name: str, read: Callable[[], SourceNetwork], takes_precision: Callable[[], bool]) -> None:
+        """Call `read` once. It is called again only when a build has used that network up."""
+        first = read()
+        self.name = name
+        self.graph = first.graph
+        self.declaration = first.declaration
+        self.reading = first.reading
+        self.warnings = first.warnings
+        self.parser_warnings = first.parser_warnings
+        self.fixed_inputs = first.fixed_inputs
+        self.output_axes = first.output_axes
+        self.shape_inputs = first.readback.shape_inputs()
+        self.tensor_names = {tensor: first.readback.handles[tensor].name for tensor in self.graph.tensors}
+        self.digest_of_the_rest = fingerprint.of_the_rest(first.readback)
+        # Who places the types is decided here: a recipe for each precision, the author once, or else the passes.
+        self.is_typed_by_recipe = takes_precision()
+        self.is_as_written = self.graph.has_narrow_layers and not self.is_typed_by_recipe
+        self.has_own_types = self.is_typed_by_recipe or self.is_as_written
+        self._read = read
+        self._network: Readback | None = first.readback  # None once it has been changed for a build.
+        self._is_known_repeatable = False
 
     @cached_property
     def digest(self) -> str:
@@ -54,37 +49,53 @@ class Definition:
     def made_for(self) -> dict[str, str]:
         return made_for_digests(self.graph)
 
+    @cached_property
+    def fp32_graph(self) -> Graph:
+        """The graph, less any casts and Q/DQ pairs that its author wrote."""
+        return widened(self.graph) if self.is_as_written else self.graph
+
+    @cached_property
+    def axes(self) -> Axes:
+        return Axes(self.fp32_graph)
+
+    @cached_property
+    def branch_advice(self) -> str | None:
+        """How to reach the products of an ONNX file that lie under an If which one input decides."""
+        graph = self.graph
+        scopes = {scope for node in products_of(graph) if node.onnx_node is not None for scope in graph.scopes[node]}
+        for node in graph.nodes:
+            if node.op is not Op.CONDITION or node.scope not in scopes:
+                continue
+            read = {tensor for each in (node, *graph.ancestors(node.reads)) for tensor in each.reads}
+            deciding = [name for name, tensor in graph.inputs.items() if tensor in read]
+            if len(deciding) == 1 and set(graph.io.inputs[deciding[0]].shape) <= {1}:
+                flags = f"--values {deciding[0]}=0 or --values {deciding[0]}=1"
+                return f"Layers under an If stay in fp32. {flags} takes one branch as a model of its own."
+        return None
+
     def network_for(self, graph: Graph) -> Readback:
         """A real network for a Graph that the passes made from this one."""
-        network = self._unchanged_network()
+        network = self.unchanged_network()
         network.label_layers()
         if graph is self.graph:
             return network
-        self.network = None
+        self._network = None
         return write_back(network, self.graph, graph)
 
-    def shapes_at(self, inputs: Mapping[str, Shape]) -> dict[int, Shape]:
-        return self._unchanged_network().shapes_at(inputs)
+    def unchanged_network(self) -> Readback:
+        self._network = self._network or self._read_again()
+        return self._network
 
-    def require_runnable_optimum(self) -> None:
-        """TensorRT refuses a profile whose optimal shapes do not go together, and says so only in a build."""
-        optimum = {name: shape.opt for name, shape in self.shapes.profile.items()}
-        if problem := self._unchanged_network().shape_problem(optimum):
-            shapes = listing(f"{name} {format_shape(shape)}" for name, shape in optimum.items())
-            raise InputError(
-                f"the network cannot take the profile's optimal shapes together ({shapes}): {problem}",
-                hint="In --shape NAME=MIN:OPT:MAX, make each OPT the shape that the input has in one real sample.",
-            )
+    def require_repeatable(self) -> None:
+        if not self._is_known_repeatable:
+            self._read_again()
 
-    def require_repeatable(self) -> Readback:
-        again = self.read_again()
+    def _read_again(self) -> Readback:
+        again = self._read().readback
         if fingerprint.of_values(again.graph) != self.digest:
             raise InputError(
                 f"{self.name} is not repeatable: a second run gave another network, so the two cannot be compared",
                 hint="Seed its random numbers, or keep its weights in a file.",
             )
+        self._is_known_repeatable = True
         return again
-
-    def _unchanged_network(self) -> Readback:
-        self.network = self.network or self.require_repeatable()
-        return self.network

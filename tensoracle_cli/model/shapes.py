@@ -1,4 +1,4 @@
-"""Each input's profile: from --shape, else from the declaration, else from the data."""
+"""Each input's profile: from --shape, else from the declaration, else from the samples."""
 
 import math
 from collections.abc import Collection, Mapping
@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from tensoracle_cli.declaration import InputShape, ValueRange, format_shape, matching
 from tensoracle_cli.errors import InputError, listing
 from tensoracle_cli.ir.graph import Graph
-from tensoracle_cli.model.samples import Data
+from tensoracle_cli.samples.samples import Samples
 
 
 @dataclass
@@ -27,7 +27,7 @@ class Shapes:
 
 
 def resolve_shapes(
-    graph: Graph, flags: Mapping[str, InputShape], declared: Mapping[str, InputShape], data: Data
+    graph: Graph, flags: Mapping[str, InputShape], declared: Mapping[str, InputShape], samples: Samples
 ) -> Shapes:
     inputs, shapes = graph.io.inputs, Shapes()
     for name in declared.keys() - inputs.keys():
@@ -37,8 +37,8 @@ def resolve_shapes(
         chosen, giver = (flags[name], "--shape") if name in flags else (declared.get(name), "the declaration")
         if chosen is None and -1 not in spec.shape:
             chosen = InputShape.fixed(spec.shape)
-        elif chosen is None and data:
-            chosen, giver = data.span(name, inputs), "the data"
+        elif chosen is None and samples:
+            chosen, giver = samples.span(name, inputs), "the data"
             shapes.from_data[name] = str(chosen)
         if chosen is None:
             shapes.unknown.append(name)
@@ -84,12 +84,12 @@ def require_shape_inputs(flags: Mapping[str, ValueRange], graph: Graph, deciding
             raise InputError(f"--values gives {name!r} {len(values.opt)} values at a time, but it contains {count}")
 
 
-def values_from_data(graph: Graph, names: Collection[str], data: Data) -> dict[str, list[int]]:
+def values_from_data(graph: Graph, names: Collection[str], samples: Samples) -> dict[str, list[int]]:
     """Without --values, an input that decides a shape is built for the one value that the data gives it."""
-    for name in names if not data else ():
+    for name in names if not samples else ():
         example = ":".join("x".join([each] * math.prod(graph.io.inputs[name].shape)) for each in ("1", "16", "32"))
         raise InputError(
             f"the values of input {name!r} decide a shape, and nothing says what they may be",
             hint=f"Pass --values {name}=MIN:OPT:MAX, such as {name}={example}.",
         )
-    return {name: data.first_values(name, graph.inputs) for name in names}
+    return {name: samples.first_values(name, graph.inputs) for name in names}

@@ -3,9 +3,10 @@
 import os
 import sys
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib import import_module
 from importlib.machinery import PathFinder
+from pathlib import Path
 from typing import Any
 
 from tensoracle_cli.errors import InputError, UnsupportedError
@@ -22,6 +23,8 @@ class Loaded:
     log: Any
     builder: Any
     tf32_is_known_off: bool  # False where someone else may have made the process's first Builder.
+    # TensorRT-RTX 1.6 never frees a runtime cache that it has read or written, so it is given one for each plan.
+    runtime_caches: dict[Path, Any] = field(default_factory=dict, compare=False)
 
 
 _loaded: Loaded | None = None

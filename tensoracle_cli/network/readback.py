@@ -7,7 +7,7 @@ from typing import Any
 
 from tensoracle_cli.dtypes import DTYPE_OF_TENSORRT
 from tensoracle_cli.errors import InputError, UnsupportedError
-from tensoracle_cli.ir.graph import Graph, Node, Tensor, live_nodes
+from tensoracle_cli.ir.graph import Graph, Node, TensorInfo, live_nodes
 from tensoracle_cli.ir.operators import Op
 from tensoracle_cli.network.attributes import ATTENTION, LAYERS, downcast, layer_type, read_attributes
 from tensoracle_cli.network.definition import Network, shape_of
@@ -124,7 +124,7 @@ class Readback:
         attributes["quantize_to"] = scale and DTYPE_OF_TENSORRT[attention.normalization_quantize_to_type.name]
         return replace(node, name=attention.name, op=Op.ATTENTION, inputs=inputs, attrs=attributes)
 
-    def _tensor(self, number: int, node: Node | None) -> Tensor:
+    def _tensor(self, number: int, node: Node | None) -> TensorInfo:
         """A layer with a wrong shape or type is accepted when it is added, and fails only here."""
         shape = shape_of(self.handles[number])
         if shape is None or self.network.log.errors:
@@ -132,7 +132,7 @@ class Readback:
         dtype = self.handles[number].dtype.name
         if dtype not in DTYPE_OF_TENSORRT:
             raise UnsupportedError(f"the network contains the type {dtype}, which tensoracle does not know")
-        return Tensor(DTYPE_OF_TENSORRT[dtype], shape)
+        return TensorInfo(DTYPE_OF_TENSORRT[dtype], shape)
 
     def _dimension_names(self, inputs: Mapping[str, int]) -> dict[tuple[str, int], str]:
         with self.network.log.ignored():

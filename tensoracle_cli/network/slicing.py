@@ -10,7 +10,7 @@ from tensoracle_cli.errors import InputError
 from tensoracle_cli.network.library import current
 
 
-def _spelt_out(index: Any, rank: int) -> list[Any]:
+def _explicit(index: Any, rank: int) -> list[Any]:
     """With one entry for each axis, beside any None."""
     parts = list(index) if isinstance(index, tuple) else [index]
     for part in parts:
@@ -39,7 +39,7 @@ class Indexer:
 
     def index(self, x: Any, index: Any) -> Any:
         axis = 0
-        for part in _spelt_out(index, len(x.shape)):
+        for part in _explicit(index, len(x.shape)):
             if part is None:
                 x = self._add("expand", self._network.add_unsqueeze(x, self._tensor(axis)))
             elif not isinstance(part, slice):

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from tensoracle_cli import activity
 from tensoracle_cli.arrays import Array, carrier, widen
 from tensoracle_cli.declaration import format_shape
 from tensoracle_cli.deferred import FEWEST, Deferred
@@ -17,10 +16,11 @@ from tensoracle_cli.ir.graph import Graph, Node
 from tensoracle_cli.ir.operators import CONVERSIONS, PRODUCTS, RESHAPES, Op
 from tensoracle_cli.ir.rounding import overflows, round_to
 from tensoracle_cli.oracle import control
-from tensoracle_cli.oracle.kept import Kept
+from tensoracle_cli.oracle.constant_cache import ConstantCache
 from tensoracle_cli.oracle.ops import OPS, TYPED
 from tensoracle_cli.oracle.ops.modes import UnknownModeError
 from tensoracle_cli.oracle.rewrites import with_fused_lookups
+from tensoracle_cli.process import progress
 
 ROUNDINGS = ("fused", "strict")
 
@@ -57,10 +57,10 @@ class Evaluator:
         rounding: str = "fused",
         *,
         bounded: bool = True,
-        kept: Kept | None = None,
+        kept: ConstantCache | None = None,
         watch: Callable[[Step], None] = lambda _: None,
     ) -> None:
-        self.graph, self.kept, self._watch = graph, kept or Kept(), watch
+        self.graph, self.kept, self._watch = graph, kept or ConstantCache(), watch
         self.overflowed: dict[Node, Overflow] = {}
         self._strict, self._bounded = rounding == "strict", bounded
 
@@ -214,7 +214,7 @@ class Oracle(Evaluator):
 
     def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         values, steps = self.start(inputs)
-        exhaust(activity.counted("the oracle's layers", steps, self.schedule))
+        exhaust(progress.counted("the oracle's layers", steps, len(self.schedule), has_bar=False))
         return self.outputs(values)
 
 

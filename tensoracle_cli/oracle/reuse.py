@@ -4,16 +4,16 @@ from collections.abc import Container, Hashable, Mapping
 
 import numpy as np
 
-from tensoracle_cli import activity
 from tensoracle_cli.arrays import Array
 from tensoracle_cli.cache import digest
 from tensoracle_cli.deferred import described
 from tensoracle_cli.ir.graph import Graph, Node
 from tensoracle_cli.ir.operators import Op
 from tensoracle_cli.oracle import control
+from tensoracle_cli.oracle.constant_cache import ConstantCache
 from tensoracle_cli.oracle.evaluate import Evaluator
-from tensoracle_cli.oracle.kept import Kept
 from tensoracle_cli.oracle.rewrites import with_fused_lookups
+from tensoracle_cli.process import progress
 
 ACTIVATION_BYTES = 256 << 20
 
@@ -22,7 +22,7 @@ class Memory:
     """Values by a digest of all that made them. Only the last variant's are kept."""
 
     def __init__(self) -> None:
-        self.constants = Kept()
+        self.constants = ConstantCache()
         self.activations: dict[tuple[Hashable, str], Array] = {}
 
     def retain(self, keys: Container[Hashable]) -> None:
@@ -44,15 +44,16 @@ class ReusingOracle(Evaluator):
         graph, kept, outputs = self.graph, self._memory.activations, list(self.graph.outputs.values())
         values = {tensor: inputs[name] for name, tensor in graph.inputs.items()}
         values |= {t: kept[batch, self._keys[t]] for t in self._forks if (batch, self._keys[t]) in kept}
-        nodes, room = (
+        nodes, free_bytes = (
             graph.ancestors(outputs, stop=lambda tensor: tensor in values or tensor in graph.constants),
             ACTIVATION_BYTES - sum(v.nbytes for v in kept.values()),
         )
-        for node, _, results in activity.counted("the oracle's layers", self.steps(nodes, values, set(outputs)), nodes):
+        steps = self.steps(nodes, values, set(outputs))
+        for node, _, results in progress.counted("the oracle's layers", steps, len(nodes), has_bar=False):
             for tensor, value in zip(node.outputs, results, strict=True):
                 # After an overflow nothing is kept, so that each variant meets it for itself.
-                if tensor in self._forks and value.nbytes <= room and not self.overflowed:
-                    kept[batch, self._keys[tensor]], room = value, room - value.nbytes
+                if tensor in self._forks and value.nbytes <= free_bytes and not self.overflowed:
+                    kept[batch, self._keys[tensor]], free_bytes = value, free_bytes - value.nbytes
         return self.outputs(values)
 
     def _key(self, tensor: int) -> Hashable:

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from tensoracle_cli.deferred import Deferred
 from tensoracle_cli.dtypes import LARGEST
-from tensoracle_cli.ir.graph import Graph, Node, Tensor, live_nodes
+from tensoracle_cli.ir.graph import Graph, Node, TensorInfo, live_nodes
 from tensoracle_cli.ir.operators import Op, Reduction
 
 
@@ -69,8 +69,8 @@ def without_rounding(graph: Graph) -> Graph:
     return replace(graph, nodes=tuple(nodes), tensors=_tensors_in_fp32(graph))
 
 
-def _tensors_in_fp32(graph: Graph) -> dict[int, Tensor]:
+def _tensors_in_fp32(graph: Graph) -> dict[int, TensorInfo]:
     return {
-        number: Tensor("float32", tensor.shape) if tensor.dtype in LARGEST else tensor
+        number: TensorInfo("float32", tensor.shape) if tensor.dtype in LARGEST else tensor
         for number, tensor in graph.tensors.items()
     }

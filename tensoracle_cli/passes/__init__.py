@@ -1,1 +1,1 @@
-"""Functions from a Graph to a Graph, with no TensorRT in them. `pipeline.py` lists them in order."""
+"""Rewrites that keep what a graph computes."""

@@ -6,18 +6,18 @@ from tensoracle_cli.dtypes import LARGEST, SMALLEST_NORMAL
 from tensoracle_cli.ir.graph import Graph, Node
 from tensoracle_cli.ir.operators import Op
 from tensoracle_cli.ir.precision import Float
+from tensoracle_cli.ir.requested import RequestedPrecisions
 from tensoracle_cli.ir.rewriter import Rewriter
-from tensoracle_cli.passes.wanted import Wanted
 
 
-def fold_batch_norms(graph: Graph, wanted: Wanted) -> Graph:
+def fold_batch_norms(graph: Graph, requested: RequestedPrecisions) -> Graph:
     """A kernel that is to be quantized is left alone, since stored scales go by the weights as they were written."""
     rewriter = Rewriter(graph)
     for norm in graph.nodes:
         conv = graph.producer.get(norm.reads[0]) if norm.op is Op.SCALE else None
         if conv is None or not _is_foldable(graph, conv, norm):
             continue
-        floats, format = wanted.floats_of([conv, norm]), wanted.of(conv).format
+        floats, format = requested.floats_of([conv, norm]), requested.of(conv).format
         if floats is Float.FP32 or (format and format.convolutions):
             continue
         maps = conv.attrs["num_output_maps"]

@@ -7,10 +7,9 @@ from tensoracle_cli.ir.graph import Graph, Node
 from tensoracle_cli.ir.operators import Op
 from tensoracle_cli.ir.rewriter import Rewriter
 from tensoracle_cli.oracle.evaluate import fold
-from tensoracle_cli.passes.placement import Placement
 
 
-def slice_gathers(graph: Graph, _: Placement) -> Graph:
+def slice_gathers(graph: Graph, _placement: object) -> Graph:
     rewriter = Rewriter(graph)
     for node in graph.nodes:
         if node.op is Op.GATHER and len(runs := _runs(graph, node)) == 2:

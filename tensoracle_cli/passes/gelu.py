@@ -4,7 +4,6 @@ from tensoracle_cli.dtypes import LARGEST
 from tensoracle_cli.ir.graph import Graph
 from tensoracle_cli.ir.operators import Activation, Binary, Unary
 from tensoracle_cli.ir.rewriter import Builder, Rewriter
-from tensoracle_cli.passes.placement import Placement
 
 # The logit of the normal distribution, over x, as a polynomial in x^2, highest power first. It is a minimax fit that
 # gives GELU within 3.1e-5, an eighth of fp16's rounding at 1. The fit turns back past _REACH, where all is 0 or 1.
@@ -12,7 +11,7 @@ _LOGIT = (-0.0006823486935467749, 0.07385108613307637, 1.5952551983304166)
 _REACH = 8.0
 
 
-def replace_erf(graph: Graph, _: Placement) -> Graph:
+def replace_erf(graph: Graph, _placement: object) -> Graph:
     rewriter = Rewriter(graph)
     for node in graph.nodes:
         if node.operator in (Activation.GELU_ERF, Unary.ERF) and graph.tensors[node.outputs[0]].dtype in LARGEST:

@@ -1,6 +1,6 @@
 """A strided convolution of an image with few channels, as one of stride 1 over blocks of pixels.
 
-Tensor cores want 16 channels or more. With 3, ResNet-50's first convolution takes a quarter of the model's time.
+TensorInfo cores want 16 channels or more. With 3, ResNet-50's first convolution takes a quarter of the model's time.
 """
 
 import numpy as np
@@ -10,13 +10,12 @@ from tensoracle_cli.dtypes import LARGEST
 from tensoracle_cli.ir.graph import Graph, Node
 from tensoracle_cli.ir.operators import Binary, Op
 from tensoracle_cli.ir.rewriter import Builder, Rewriter
-from tensoracle_cli.passes.placement import Placement
 
 _MOST_CHANNELS = 4
 _ALIGNMENT = 16
 
 
-def block_stems(graph: Graph, _: Placement) -> Graph:
+def block_stems(graph: Graph, _placement: object) -> Graph:
     rewriter = Rewriter(graph)
     for node in graph.nodes:
         if node.op is Op.CONVOLUTION and _is_stem(graph, node):

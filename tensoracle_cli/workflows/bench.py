@@ -2,48 +2,34 @@
 
 import math
 import shlex
-import time
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
-import numpy as np
-
-from tensoracle_cli import activity
 from tensoracle_cli.arrays import Array
-from tensoracle_cli.comparison.regression import Change, Earlier
-from tensoracle_cli.comparison.tally import tally
 from tensoracle_cli.declaration import InputShape, Shape, format_shape
-from tensoracle_cli.engine.profiling import Kernel, profile
-from tensoracle_cli.engine.runner import Runner
+from tensoracle_cli.engine.device import Device, choose_device
+from tensoracle_cli.engine.profiling import Kernel
 from tensoracle_cli.errors import InputError, TensoracleError
-from tensoracle_cli.events import Listener
+from tensoracle_cli.evaluation.judging import is_skippable
+from tensoracle_cli.evaluation.records import Record, record_of
+from tensoracle_cli.evaluation.timing import Timer, Timing, timer_for
 from tensoracle_cli.ir.precision import FP16, FP32, AnyPrecision
-from tensoracle_cli.model.cached_plans import obtain
-from tensoracle_cli.model.engines import load_plan, running
-from tensoracle_cli.model.judging import is_skippable
-from tensoracle_cli.model.model import Model, Variant
-from tensoracle_cli.model.plan_requests import request_for_variant
-from tensoracle_cli.model.records import Record, record_of
-from tensoracle_cli.model.samples import GENERATED, Data, generated
-from tensoracle_cli.model.source import Device, Source, choose_device
-from tensoracle_cli.passes.formats import FAST_FORMS, PASS_DEFAULT, faster_forms
-from tensoracle_cli.passes.policy import owner
+from tensoracle_cli.metrics.regression import Change, Earlier
+from tensoracle_cli.metrics.tally import tally
+from tensoracle_cli.model.config import BuildConfig
+from tensoracle_cli.model.config_file import Setup
+from tensoracle_cli.model.model import LoadedModel
+from tensoracle_cli.model.variant import Variant
+from tensoracle_cli.plans.cached import Built, PlanCache
+from tensoracle_cli.plans.requests import request_for_variant
+from tensoracle_cli.process import progress
+from tensoracle_cli.process.listener import Listener
+from tensoracle_cli.quantization.formats import FAST_FORMS, PASS_DEFAULT, faster_forms
+from tensoracle_cli.samples.samples import GENERATED, Samples
 
 _MUCH_WIDER = 4  # Times the data's size, for a range of shapes to be worth a word.
 _SLOWER = 1.02  # Times are not good to less than this.
-_PROFILED_RUNS = 10
-
-
-@dataclass(frozen=True)
-class Timing:
-    median_ms: float
-    p90_ms: float
-    p99_ms: float
-
-    @classmethod
-    def of(cls, milliseconds: Sequence[float]) -> "Timing":
-        return cls(*np.percentile(milliseconds, [50, 90, 99]).tolist())
 
 
 @dataclass
@@ -72,7 +58,6 @@ class Benched:
     gpu: str = ""
     record: Record | None = None
     changes: dict[AnyPrecision, Change] = field(default_factory=dict)  # In GPU time, since an earlier result.
-
     baseline_error: TensoracleError | None = None  # Nothing could be compared with that result.
 
     @property
@@ -85,9 +70,9 @@ class Benched:
 
 
 def bench(
-    source: Source,
+    setup: Setup,
     asked: Sequence[AnyPrecision],
-    data: Data,
+    data: Samples,
     warmup: int,
     iterations: int,
     listener: Listener,
@@ -95,21 +80,41 @@ def bench(
     kernels: bool = False,
     earlier: Earlier | None = None,
 ) -> Benched:
+    source, config = setup
     target = source.target()
-    benched = Benched(source.recipe, choose_device("gpu", target, [*asked, FP16]), iterations)
+    benched = Benched(source.path, choose_device("gpu", target, [*asked, FP16]), iterations)
     benched.gpu = target.require_gpu().name
     if earlier:
         earlier.require_same("another kind of GPU", "gpu", now=benched.gpu)
-    model = Model(source, target, data)
-    timer, placed = _Timer(model, warmup, iterations, listener, kernels), []
-    precisions = dict.fromkeys(_precisions(model, asked))
-    for precision in activity.counted("precisions", precisions, precisions):
+    model = LoadedModel(source, target, data)
+    plans = PlanCache(listener)
+    # Every precision gets the first one's inputs, and its outputs are compared with the first one's.
+    inputs: Mapping[str, Array] = {}
+    first_outputs: Mapping[str, Array] = {}
+    ranges: Mapping[str, InputShape] = {}
+    placed = []
+
+    def measure(variant: Variant) -> Measured:
+        nonlocal inputs, first_outputs, ranges
+        built = plans.obtain(request_for_variant(model, variant), load=True)
+        ranges = ranges or variant.shapes.profile
+        inputs = inputs or next(data.or_generated(variant.graph.io, ranges, config.values))
+        with timer_for(built, target, inputs) as timer:
+            first_outputs = first_outputs or timer.outputs
+            measured = _measure(timer, built, first_outputs, warmup, iterations)
+            measured.kernels = timer.kernels() if kernels else None
+        return measured
+
+    precisions = dict.fromkeys(_precisions(model, config, asked))
+    for precision in progress.counted("precisions", precisions, len(precisions), has_bar=False):
         try:
             target.require([precision])
-            with activity.part(str(precision)):
-                variant = model.at(precision)
-                benched.measured[variant.precision] = benched.measured.get(variant.precision) or timer.measure(variant)
-            placed += [precision] if variant.placement else []
+            with progress.part(str(precision)):
+                variant = model.at(config.at(precision))
+                if variant.precision not in benched.measured:
+                    benched.measured[variant.precision] = measure(variant)
+            if variant.placement:
+                placed.append(precision)
         except TensoracleError as error:
             if is_skippable(error) and precision not in asked:
                 benched.skipped[precision] = error.message
@@ -119,11 +124,11 @@ def bench(
                 benched.errors[precision] = error
     if benched.error and not benched.measured:
         raise benched.error
-    benched.shapes = {name: array.shape for name, array in timer.inputs.items()}
+    benched.shapes = {name: array.shape for name, array in inputs.items()}
     _compare_times(benched.measured)
-    advice = (*_slower(benched.measured), faster_forms(placed), _wide_range(timer.ranges, benched.shapes))
+    advice = (*_slower(benched.measured), faster_forms(placed), _wide_range(ranges, benched.shapes))
     benched.notes = list(filter(None, (*advice, None if data else GENERATED)))
-    benched.record = record_of("bench", model, [timer.inputs])
+    benched.record = record_of("bench", model, config, [inputs])
     if earlier:
         hold_against(earlier, benched)
     return benched
@@ -144,60 +149,30 @@ def hold_against(earlier: Earlier, benched: Benched) -> None:
         benched.baseline_error = earlier.nothing_in_common()
 
 
-def _precisions(model: Model, asked: Sequence[AnyPrecision]) -> list[AnyPrecision]:
-    """fp32 and fp16 are what the others are compared with."""
+def _precisions(model: LoadedModel, config: BuildConfig, asked: Sequence[AnyPrecision]) -> list[AnyPrecision]:
+    """The precisions to time. They include fp32 and fp16, which the others are compared with."""
     if asked:
-        return [FP32, *([FP16] if set(asked) != {FP32} else []), *asked]
-    if model.widens(FP32):  # A narrow file is timed as it is written.
-        return [model.at(None).precision]
+        return [FP32] if set(asked) == {FP32} else [FP32, FP16, *asked]
+    if model.widens(config.at(FP32)):  # A narrow file is timed as it is written.
+        return [model.at(config.at(None)).precision]
     offered = model.offered()
     return [FP32, *offered, *(FAST_FORMS if offered is PASS_DEFAULT else ())]
 
 
-class _Timer:
-    """Gives every precision the inputs of the first, and compares its outputs with the first's."""
-
-    def __init__(self, model: Model, warmup: int, iterations: int, listener: Listener, kernels: bool) -> None:
-        self._model, self._listener, self._kernels = model, listener, kernels
-        self._warmup, self._iterations = warmup, iterations
-        self.inputs: dict[str, Array] = {}
-        self.ranges: Mapping[str, InputShape] = {}
-        self._first: dict[str, Array] | None = None
-
-    def measure(self, variant: Variant) -> Measured:
-        entry = obtain(request_for_variant(self._model, variant), self._listener, load=True).entry
-        assert entry.content is not None
-        if self._first is None:
-            io, self.ranges, data = entry.manifest.io, entry.manifest.profile, self._model.data
-            values = self._model.source.values
-            self.inputs = next(data.arrays(io, self.ranges)) if data else generated(io, self.ranges, values)
-        plan = load_plan(entry.content, self._model.target, entry.folder)
-        with running(variant.precision), Runner(plan) as runner:
-            outputs = {name: array.copy() for name, array in runner.run(self.inputs).items()}
-            self._first = self._first or outputs
-            times = [self._host_milliseconds(runner) for _ in range(self._warmup + self._iterations)][self._warmup :]
-            measured = Measured(
-                gpu=Timing.of(runner.gpu_milliseconds(self._iterations)),
-                host_to_host=Timing.of(times),
-                inferences_per_second=1e3 * len(times) / sum(times),
-                device_bytes=runner.device_bytes(),
-                plan_bytes=entry.manifest.plan_bytes,
-                relative_l2_error=_worst_error(outputs, self._first),
-            )
-        if self._kernels:
-            with running(variant.precision):
-                found = profile(plan, self.inputs, _PROFILED_RUNS)
-            measured.kernels = [replace(each, layers=list(dict.fromkeys(map(owner, each.layers)))) for each in found]
-        return measured
-
-    def _host_milliseconds(self, runner: Runner) -> float:
-        start = time.perf_counter()
-        runner.run(self.inputs)
-        return 1e3 * (time.perf_counter() - start)
+def _measure(timer: Timer, built: Built, first_outputs: Mapping[str, Array], warmup: int, iterations: int) -> Measured:
+    host_times = timer.host_milliseconds(warmup, iterations)
+    return Measured(
+        gpu=Timing.of(timer.gpu_milliseconds(0, iterations)),
+        host_to_host=Timing.of(host_times),
+        inferences_per_second=1e3 * len(host_times) / sum(host_times),
+        device_bytes=timer.runner.device_bytes(),
+        plan_bytes=built.entry.manifest.plan_bytes,
+        relative_l2_error=_worst_error(timer.outputs, first_outputs),
+    )
 
 
-def _worst_error(outputs: Mapping[str, Array], baseline: Mapping[str, Array]) -> float | None:
-    errors = [verdict.comparison.relative_l2_error for verdict in tally([outputs], [baseline]).values()]
+def _worst_error(outputs: Mapping[str, Array], first_outputs: Mapping[str, Array]) -> float | None:
+    errors = [verdict.comparison.relative_l2_error for verdict in tally([outputs], [first_outputs]).values()]
     return None if None in errors else max(error or 0.0 for error in errors)
 
 

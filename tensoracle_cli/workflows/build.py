@@ -2,21 +2,21 @@
 
 from pathlib import Path
 
-from tensoracle_cli import guard, support
+from tensoracle_cli import support
 from tensoracle_cli.cache.manifest import beside
 from tensoracle_cli.errors import InputError
-from tensoracle_cli.events import Listener
 from tensoracle_cli.files import require_writable, whole_file
-from tensoracle_cli.ir.precision import FP32, AnyPrecision
-from tensoracle_cli.model.cached_plans import Built, obtain
-from tensoracle_cli.model.plan_requests import request_for
-from tensoracle_cli.model.source import Source
-from tensoracle_cli.passes.formats import faster_forms
+from tensoracle_cli.ir.precision import FP32
+from tensoracle_cli.model.config_file import Setup
+from tensoracle_cli.plans.cached import Built, PlanCache
+from tensoracle_cli.plans.requests import request_for
+from tensoracle_cli.process import guard
+from tensoracle_cli.process.listener import Listener
+from tensoracle_cli.quantization.formats import faster_forms
 
 
 def build(
-    source: Source,
-    precision: AnyPrecision | None,
+    setup: Setup,
     listener: Listener,
     *,
     force: bool = False,
@@ -27,11 +27,14 @@ def build(
             f"`build -o` writes a TensorRT plan, and {export} names an ONNX file",
             hint="`tensoracle export` writes ONNX. For a plan, end the name in .plan.",
         )
-    request = request_for(source, source.target(), precision)
-    for path in (export, beside(export)) if export else ():
-        require_writable(path)
-    built = obtain(request, listener, force=force, load=export is not None)
-    if built.entry.manifest.record["outcome"].get("by_passes") and (advice := faster_forms([precision or FP32])):
+    request = request_for(setup.source, setup.source.target(), setup.config)
+    if export:
+        require_writable(export)
+        require_writable(beside(export))
+    built = PlanCache(listener).obtain(request, force=force, load=export is not None)
+    if built.entry.manifest.record["outcome"].get("by_passes") and (
+        advice := faster_forms([setup.config.precision or FP32])
+    ):
         listener.note(f"note: {advice}")
     if export:
         _export(built, export, listener)

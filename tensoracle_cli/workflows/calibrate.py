@@ -4,22 +4,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from tensoracle_cli import guard
-from tensoracle_cli.calibration.observing import Observer
-from tensoracle_cli.calibration.scales import LayerRange, by_fitting, by_ranges
 from tensoracle_cli.errors import InputError, listing
-from tensoracle_cli.events import Listener
+from tensoracle_cli.evaluation.reference import open_reference
 from tensoracle_cli.files import require_writable
 from tensoracle_cli.ir.precision import AnyPrecision, Format, Precision
 from tensoracle_cli.ir.products import products_of
-from tensoracle_cli.model.baseline import Baseline
-from tensoracle_cli.model.definition import TypedBy
-from tensoracle_cli.model.samples import Data
-from tensoracle_cli.model.source import Source
-from tensoracle_cli.passes.fitted import METADATA_KEY
-from tensoracle_cli.passes.formats import CALIBRATED, CALIBRATED_BY_DEFAULT, FORMATS
-from tensoracle_cli.passes.scales import write_scales
-from tensoracle_cli.passes.wanted import Wanted
+from tensoracle_cli.model.config_file import Setup
+from tensoracle_cli.process import guard
+from tensoracle_cli.process.listener import Listener
+from tensoracle_cli.quantization.calibration.methods import LayerRange, by_fitting, by_ranges
+from tensoracle_cli.quantization.calibration.observing import Observer
+from tensoracle_cli.quantization.fitted import METADATA_KEY
+from tensoracle_cli.quantization.formats import CALIBRATED, CALIBRATED_BY_DEFAULT, FORMATS
+from tensoracle_cli.quantization.scales import write_scales
+from tensoracle_cli.samples.samples import Samples
 from tensoracle_cli.tensors.headers import open_tensors
 
 
@@ -33,9 +31,9 @@ class Calibrated:
 
 
 def calibrate(
-    source: Source,
+    setup: Setup,
     precisions: Sequence[AnyPrecision],
-    data: Data,
+    data: Samples,
     path: Path,
     method: str,
     percentile: float,
@@ -45,25 +43,23 @@ def calibrate(
     formats = list(dict.fromkeys(_format_of(each, method) for each in precisions)) or CALIBRATED_BY_DEFAULT
     _require_usable(data, percentile)
     _require_replaceable(path)
-    baseline = Baseline(source, data, listener, widens=True)
-    baseline.require_mask(mask)
-    graph, definition = baseline.graph, baseline.plain.definition
+    fp32 = open_reference(setup, data, listener, widens=True)
+    fp32.require_mask(mask)
+    graph, definition = fp32.graph, fp32.plain.definition
     products = [product for product in products_of(graph).values() if not product.obstacle]
-    if baseline.is_as_written or not products:
+    if fp32.is_as_written or not products:
         raise InputError(
-            f"{source.recipe.name} has no fp32 matmul or convolution with constant weights to calibrate",
-            hint=baseline.model.branch_advice(definition),
+            f"{definition.name} has no fp32 matmul or convolution with constant weights to calibrate",
+            hint=definition.branch_advice,
         )
-    observer = Observer(graph, baseline.batches, data.names, mask, listener)
-    own_types = definition.typed_by is TypedBy.RECIPE
+    observer = Observer(graph, fp32.batches, data.names, mask, listener)
+    own_types = definition.has_own_types
     if method != "fit":  # The passes derive the weights' scales, for each channel.
         found = by_ranges(observer, products, formats, method, percentile, weight_scales=own_types)
     elif own_types:
-        raise InputError(f"{source.recipe.name} places its own types, so it would not use fitted weights")
+        raise InputError(f"{definition.name} places its own types, so it would not use fitted weights")
     else:
-        wanted = Wanted(graph, Precision(formats[0]), baseline.model.rules)
-        kept = {product.node for product in products if wanted.of(product.node).format is None}
-        found = by_fitting(observer, products, formats, kept)
+        found = by_fitting(observer, products, formats, setup.config.rules)
         for name in (each.name for each in formats if not any(each.name in one.fits for one in found.layers.values())):
             listener.warn(f"no layer could be fitted to {name}; `tensoracle inspect -p {name}` says why")
     described = f"percentile {percentile:g}" if method == "percentile" else method
@@ -73,7 +69,7 @@ def calibrate(
 
 
 def _format_of(precision: AnyPrecision, method: str) -> Format:
-    """Scales go by the format, whatever float is around it."""
+    """The format to calibrate for a precision. Its scales serve whatever float is around it."""
     format = precision.format if isinstance(precision, Precision) else None
     if method == "fit":
         if format and format.codes:
@@ -86,7 +82,7 @@ def _format_of(precision: AnyPrecision, method: str) -> Format:
     raise InputError(f"{precision} takes no activation scales", hint=f"Those that do: {listing(CALIBRATED)}.{other}")
 
 
-def _require_usable(data: Data, percentile: float) -> None:
+def _require_usable(data: Samples, percentile: float) -> None:
     if not data:
         raise InputError("calibration needs real data", hint="Pass --input or --samples.")
     if not 0 < percentile <= 100:

@@ -5,19 +5,22 @@ from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 
-from tensoracle_cli.comparison.limits import Limits
-from tensoracle_cli.comparison.regression import Earlier
-from tensoracle_cli.comparison.verdict import overall, pair_names
+from tensoracle_cli.engine.device import Device, choose_device
 from tensoracle_cli.errors import InputError, TensoracleError, listing
-from tensoracle_cli.events import Listener
+from tensoracle_cli.evaluation import second_opinion
+from tensoracle_cli.evaluation.judging import Judge, Row
+from tensoracle_cli.evaluation.records import Record, record_of
+from tensoracle_cli.evaluation.reference import Fp32Reference, References, open_reference
 from tensoracle_cli.ir.precision import FP16, FP32, AnyPrecision, Precision
-from tensoracle_cli.model import second_opinion
-from tensoracle_cli.model.baseline import Baseline, References
-from tensoracle_cli.model.judging import Judge, Row
-from tensoracle_cli.model.records import Record, record_of
-from tensoracle_cli.model.samples import GENERATED, Data
-from tensoracle_cli.model.source import Device, Source, choose_device
-from tensoracle_cli.passes.formats import parse_precision
+from tensoracle_cli.metrics.limits import Limits
+from tensoracle_cli.metrics.regression import Earlier
+from tensoracle_cli.metrics.verdict import overall, pair_names
+from tensoracle_cli.model.config_file import Setup
+from tensoracle_cli.process import progress
+from tensoracle_cli.process.listener import Listener
+from tensoracle_cli.quantization.formats import parse_precision
+from tensoracle_cli.quantization.policy import kept_layers
+from tensoracle_cli.samples.samples import GENERATED, Samples
 
 
 @dataclass(frozen=True)
@@ -47,9 +50,9 @@ def _passed(rows: list[Row]) -> bool | None:
 
 
 def check(
-    source: Source,
+    setup: Setup,
     asked: Sequence[AnyPrecision],
-    data: Data,
+    data: Samples,
     reference: Path | None,
     limits: Limits,
     device: str,
@@ -57,38 +60,38 @@ def check(
     listener: Listener,
     earlier: Earlier | None = None,
 ) -> Checked:
+    source, config = setup
     target = source.target()
     chosen = choose_device(device, target, [FP16])  # Every GPU in the table has fp16.
     limited = list(map(parse_precision, limits.precisions))
     required = list(asked or limited)
     if chosen.kind == "gpu" or target.asked_sm:
         target.require(required)
-    baseline = Baseline(source, data, listener, required)
-    outputs = list(baseline.plain.graph.outputs)
-    baseline.require_usable(limits)
-    opinion = second_opinion.SecondOpinion(baseline) if second_opinion.is_asked_for(reference) else None
-    stored = baseline.references(reference) if reference and not opinion else None
+    fp32 = open_reference(setup, data, listener, required)
+    outputs = list(fp32.plain.graph.outputs)
+    fp32.require_usable(limits)
+    opinion = second_opinion.SecondOpinion(fp32) if second_opinion.is_asked_for(reference) else None
+    stored = fp32.references(reference) if reference and not opinion else None
     references: References | None = opinion.outputs if opinion else stored
-    notes = _notes(baseline, references, limits)
+    notes = _notes(fp32, references, limits)
     loaded = ({name: tensor.load() for name, tensor in each.items()} for each in stored or ())
-    record = record_of(
-        "check", baseline.model, chain(baseline.batches(), loaded), [*limits.masks, *[str(reference)] * bool(opinion)]
-    )
+    named = [*limits.masks, str(reference)] if opinion else limits.masks
+    record = record_of("check", fp32.model, config, chain(fp32.batches(), loaded), named)
     if earlier:
         earlier.require_same("other data, references or masks", "digests", "data", now=record.digests["data"])
-    precisions = list(dict.fromkeys(_precisions(baseline, asked, limited, limits)))
-    if opinion and not baseline.is_as_written:
+    precisions = list(dict.fromkeys(_precisions(fp32, asked, limited, limits)))
+    if opinion and not fp32.is_as_written:
         precisions = list(dict.fromkeys([FP32, *precisions]))
     if precisions != [FP32]:
-        baseline.model.require_rules_match(baseline.plain.definition)
-    judge, rows = Judge(baseline, chosen, references, limits, rounding, survive=True), []
-    for done, precision in enumerate(precisions):
-        listener.progress("checking", done, len(precisions))
-        rows.append(judge.row(baseline.model, precision, required=precision in required))
-    listener.progress("checking", len(precisions), len(precisions))
-    if FP32 not in precisions and (fp32 := judge.faulty_fp32()):
-        rows.insert(0, fp32)
-    if opinion and not baseline.is_as_written:
+        kept_layers(fp32.plain.graph, config.rules)  # A rule that names no layer is the fault of no one precision.
+    judge = Judge(fp32, chosen, references, limits, rounding, survive=True)
+    rows = [
+        judge.row(config.at(precision), required=precision in required)
+        for precision in progress.counted("checking", precisions, len(precisions))
+    ]
+    if FP32 not in precisions and (faulty := judge.faulty_fp32()):
+        rows.insert(0, faulty)
+    if opinion and not fp32.is_as_written:
         _hold_to(opinion, rows[0])
     baseline_error = None
     if earlier:
@@ -97,7 +100,7 @@ def check(
         if _passed(rows) is not False and not any(row.changes for row in rows):
             baseline_error = earlier.nothing_in_common()
     checked = Checked(
-        source.recipe, chosen, reference, rounding, outputs, rows, notes, bool(limits), record, baseline_error
+        source.path, chosen, reference, rounding, outputs, rows, notes, bool(limits), record, baseline_error
     )
     if checked.error and not baseline_error and not any(row.judged for row in rows):
         raise checked.error
@@ -112,7 +115,7 @@ def _hold_to(opinion: second_opinion.SecondOpinion, fp32: Row) -> None:
 
 
 def _hold_against(earlier: Earlier, row: Row) -> None:
-    """Like with like: a measured error only against a measured one."""
+    """Compare a row with an earlier result's. A measured error is compared only with a measured one."""
     name = str(row.precision)
     side = "measured" if row.measured and earlier.at("precisions", name, "measured") else "predicted"
     if row.judged:
@@ -125,22 +128,22 @@ def _hold_against(earlier: Earlier, row: Row) -> None:
         row.error, row.skipped = InputError(f"{earlier.path} has {name}, which is now skipped: {row.skipped}"), None
 
 
-def _notes(baseline: Baseline, references: References | None, limits: Limits) -> list[str]:
-    notes = list(baseline.plain.definition.warnings)
-    if baseline.is_generated:
+def _notes(fp32: Fp32Reference, references: References | None, limits: Limits) -> list[str]:
+    notes = list(fp32.plain.definition.warnings)
+    if fp32.is_generated:
         notes.append(GENERATED)
-    if baseline.is_as_written and not references:
+    if fp32.is_as_written and not references:
         notes.append(
             "the network has types of its own, so the baseline is the oracle with its casts and Q/DQ pairs left out"
         )
-    if references and (unreferenced := _unreferenced(baseline, references, limits)):
+    if references and (unreferenced := _unreferenced(fp32, references, limits)):
         notes.append(f"not compared, as the reference lacks them: {listing(unreferenced)}")
     return notes
 
 
-def _unreferenced(baseline: Baseline, references: References, limits: Limits) -> list[str]:
+def _unreferenced(fp32: Fp32Reference, references: References, limits: Limits) -> list[str]:
     """The outputs that the reference lacks. One that has a limit of its own must not go unjudged."""
-    outputs = baseline.plain.graph.outputs
+    outputs = fp32.plain.graph.outputs
     paired = {name for batch in references for name in pair_names(outputs, batch).values()}
     for name in limits.named_outputs(outputs):
         if name not in paired:
@@ -149,9 +152,9 @@ def _unreferenced(baseline: Baseline, references: References, limits: Limits) ->
 
 
 def _precisions(
-    baseline: Baseline, asked: Sequence[AnyPrecision], limited: Sequence[AnyPrecision], limits: Limits
+    fp32: Fp32Reference, asked: Sequence[AnyPrecision], limited: Sequence[AnyPrecision], limits: Limits
 ) -> Sequence[AnyPrecision]:
-    offered = (baseline.plain.precision,) if baseline.is_as_written else baseline.model.offered()
+    offered = (fp32.plain.precision,) if fp32.is_as_written else fp32.model.offered()
     for precision in limited:
         if not isinstance(precision, Precision) and precision not in offered:
             raise InputError(

@@ -7,14 +7,15 @@ from functools import partial
 from pathlib import Path
 
 from tensoracle_cli.arrays import Array
-from tensoracle_cli.comparison.limits import Limits
-from tensoracle_cli.comparison.tally import Sample, Tally
-from tensoracle_cli.comparison.verdict import Verdict, overall
 from tensoracle_cli.errors import InputError, listing
-from tensoracle_cli.events import Listener
 from tensoracle_cli.ir.precision import AnyPrecision, OtherPrecision
-from tensoracle_cli.model.samples import split_name
-from tensoracle_cli.passes.formats import PRECISIONS, precision_names
+from tensoracle_cli.metrics.limits import Limits
+from tensoracle_cli.metrics.tally import Sample, Tally
+from tensoracle_cli.metrics.verdict import Verdict, overall
+from tensoracle_cli.process import progress
+from tensoracle_cli.process.listener import Listener
+from tensoracle_cli.quantization.formats import PRECISIONS, precision_names
+from tensoracle_cli.samples.samples import split_name
 from tensoracle_cli.tensors.folders import is_data_set, list_samples, partners
 from tensoracle_cli.tensors.headers import open_tensors
 from tensoracle_cli.tensors.stored import StoredTensor
@@ -54,12 +55,10 @@ def compare(
     if limits.any_per_sample and not are_folders:
         listener.warn("two files are one sample, so --per-sample changes nothing")
     tally = Tally(limits, str(precision) if precision else None, histogram=histogram)
-    for done, (ours, theirs) in enumerate(pairs):
-        listener.progress("comparing", done, len(pairs))
+    for ours, theirs in progress.counted("comparing", pairs, len(pairs)):
         candidates, references = _under_one_name(ours, theirs, listener, in_folder=are_folders)
         sample = Sample(theirs.name if are_folders else None, partial(_mask, theirs, references), _is_named_for)
         tally.add(candidates, references, sample)
-    listener.progress("comparing", len(pairs), len(pairs))
     limits.named_outputs(outputs := tally.verdicts())
     not_compared = [name for name in tally.unreferenced if name not in outputs]
     return Compared(candidate, reference, outputs, not_compared, bool(limits), len(pairs) if are_folders else None)
@@ -70,7 +69,7 @@ def _is_folder_of_samples(path: Path) -> bool:
 
 
 def _require_known_precisions(limits: Limits, precision: AnyPrecision | None, listener: Listener) -> None:
-    """Either slip would leave the general limits in force. With no recipe at hand, another name may be its own."""
+    """Refuse a misspelt precision, which would leave the general limits in force. Another may be a recipe's own."""
     if precision is None:
         if limits.precisions:
             listener.warn(f"the [precision] tables of {limits.path} apply only with --precision")
@@ -100,7 +99,7 @@ def _paired_files(candidate: Path, reference: Path, listener: Listener) -> Itera
 def _under_one_name(
     candidate: Path, reference: Path, listener: Listener, *, in_folder: bool
 ) -> tuple[Tensors, Tensors]:
-    """One array on each side pairs whatever the names. An npy file's has none of its own, so it takes its partner's."""
+    """Open two files' arrays, by name. A lone array on each side pairs whatever the names; an npy file's has none."""
     ours, theirs = open_tensors(candidate, "output"), open_tensors(reference, "output")
     warnings, in_both = (ours.unreadable, theirs.unreadable), ours.tensors.keys() & theirs.tensors.keys()
     ours, theirs = ours.without_unreadable(in_both), theirs.without_unreadable(in_both)

@@ -5,11 +5,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from tensoracle_cli import activity, guard
 from tensoracle_cli.errors import InputError, listing
 from tensoracle_cli.files import write_whole
-from tensoracle_cli.model import examples
-from tensoracle_cli.model.examples import Fixture
+from tensoracle_cli.process import guard, progress
+from tensoracle_cli.sources import examples
+from tensoracle_cli.sources.examples import Fixture
 from tensoracle_cli.tensors.write import write_tensors
 
 FIXTURES: dict[str, Callable[[], Fixture]] = {
@@ -38,7 +38,7 @@ def example(name: str, folder: Path, *, force: bool = False) -> Written:
         raise InputError(f"there is no example {name!r}", hint=f"The examples are: {listing(FIXTURES)}.")
     fixture = FIXTURES[name]()
     contents = {"recipe.py": recipe_path(name).read_bytes()}
-    with tempfile.TemporaryDirectory() as scratch, activity.scratch(Path(scratch)):
+    with tempfile.TemporaryDirectory() as scratch, progress.scratch(Path(scratch)):
         for file, arrays in (("weights.safetensors", fixture.weights), ("inputs.npz", fixture.inputs)):
             write_tensors(Path(scratch, file), arrays)
             contents[file] = Path(scratch, file).read_bytes()

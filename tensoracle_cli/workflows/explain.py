@@ -5,26 +5,27 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from tensoracle_cli.comparison.limits import Limits
 from tensoracle_cli.dtypes import LARGEST
 from tensoracle_cli.errors import InputError
-from tensoracle_cli.events import Listener
+from tensoracle_cli.evaluation.reference import HARMLESS_OVERFLOW, Fp32Reference, open_reference
 from tensoracle_cli.ir.graph import Graph, Node
 from tensoracle_cli.ir.precision import FP32, AnyPrecision, Float
-from tensoracle_cli.model.baseline import HARMLESS_OVERFLOW, Baseline
-from tensoracle_cli.model.model import Variant
-from tensoracle_cli.model.samples import GENERATED, Data
-from tensoracle_cli.model.source import Source
+from tensoracle_cli.metrics.limits import Limits
+from tensoracle_cli.model.config_file import Setup
+from tensoracle_cli.model.variant import Variant
 from tensoracle_cli.oracle.blame import Blame, add_blame
 from tensoracle_cli.oracle.evaluate import Overflow
 from tensoracle_cli.oracle.pairing import Pairing
 from tensoracle_cli.oracle.reach import Reach, reaches
-from tensoracle_cli.passes.regions import before_softmax, find_regions
+from tensoracle_cli.process import progress
+from tensoracle_cli.process.listener import Listener
+from tensoracle_cli.quantization.regions import before_softmax, find_regions
+from tensoracle_cli.samples.samples import GENERATED, Samples
 
 
 @dataclass(frozen=True)
 class Layer:
-    """Together with the casts, Q/DQ pairs and constants that feed it. Errors are relative L2."""
+    """A layer, with the casts, Q/DQ pairs and constants that feed it. Errors are relative L2."""
 
     node: Node
     includes: tuple[Node, ...]
@@ -59,45 +60,44 @@ class Explained:
     notes: list[str]
 
 
-def explain(
-    source: Source, precision: AnyPrecision | None, data: Data, rounding: str, trials: int, listener: Listener
-) -> Explained:
+def explain(setup: Setup, data: Samples, rounding: str, trials: int, listener: Listener) -> Explained:
+    source = setup.source
+    precision = setup.config.precision
     if source.sm:
         source.target().require([precision or FP32])
-    baseline = Baseline(source, data, listener, [precision] if precision else [])
-    variant = baseline.at(precision)
+    fp32 = open_reference(setup, data, listener, [precision] if precision else [])
+    variant = fp32.variant(setup.config)
     if variant.precision == FP32:
         raise InputError("fp32 is the baseline, so it has no error to explain", hint="Name another with --precision.")
-    pairing, blames, count = baseline.pairing(variant, rounding), dict[Node, Blame](), len(data.batches) or 1
-    with listener.counting("comparing layers", count * len(pairing.groups)) as advance:
-        errors = list(baseline.each(lambda batch: add_blame(blames, pairing, batch, advance)))
+    pairing, blames, count = fp32.pairing(variant, rounding), dict[Node, Blame](), len(data.batches) or 1
+    with progress.counting("comparing layers", count * len(pairing.groups)) as advance:
+        errors = list(fp32.each(lambda batch: add_blame(blames, pairing, batch, advance)))
     worst, own = errors.index(max(errors)), {node: blame.local.relative for node, blame in blames.items()}
-    with listener.counting("following errors", min(trials, sum(map(bool, own.values())))) as advance:
-        reach = reaches(pairing, own, baseline.batch(worst), trials, advance) if trials else {}
-    layers = _layers(pairing, blames, reach, _harmless(baseline, variant, pairing, blames, reach, rounding))
+    with progress.counting("following errors", min(trials, sum(map(bool, own.values())))) as advance:
+        reach = reaches(pairing, own, fp32.batch(worst), trials, advance) if trials else {}
+    layers = _layers(pairing, blames, reach, _harmless(fp32, variant, pairing, blames, reach, rounding))
     layers.sort(key=lambda it: (not it.makes_nonfinite, not it.does_harm, -(it.reach or Reach(0)).error, -it.local))
-    notes = [
-        *(note for note in variant.warnings if note not in variant.definition.warnings),
-        *([GENERATED] if baseline.is_generated else []),
-    ]
-    name, tightest = data.names[worst] if data.from_samples else None, _tightest(baseline.graph, layers)
-    return Explained(source.recipe, variant.precision, rounding, layers, tightest, count, name, notes)
+    notes = [*variant.definition.parser_warnings, *variant.own_warnings]
+    if fp32.is_generated:
+        notes.append(GENERATED)
+    name, tightest = data.names[worst] if data.from_samples else None, _tightest(fp32.graph, layers)
+    return Explained(source.path, variant.precision, rounding, layers, tightest, count, name, notes)
 
 
 def _harmless(
-    baseline: Baseline,
+    fp32: Fp32Reference,
     variant: Variant,
     pairing: Pairing,
     blames: Mapping[Node, Blame],
     reach: Mapping[Node, Reach],
     rounding: str,
 ) -> set[Node]:
-    """All that overflow, if the outputs would be the same with no limit to the range. Otherwise only masks can be."""
+    """The layers whose overflow is harmless: all, if the outputs are the same with no range. Otherwise only masks."""
     broken = {node for node, blame in blames.items() if blame.breaks}
     if not broken:
         return broken
-    outputs = baseline.evaluate(pairing.ours)
-    if not baseline.overflow_matters(variant.unpruned, rounding, outputs, Limits(), variant.precision):
+    outputs = fp32.evaluate(pairing.ours)
+    if not fp32.overflow_matters(variant.unpruned, rounding, outputs, Limits(), variant.precision):
         return broken
     masks = broken & before_softmax(pairing.ours.graph)
     return {node for node in masks if node in reach and reach[node].error <= HARMLESS_OVERFLOW}
@@ -128,7 +128,7 @@ def _layers(
 
 
 def _tightest(exact: Graph, layers: list[Layer]) -> Layer | None:
-    """Masks are left out, and so is what stays in fp32 under fp16."""
+    """The layer that comes nearest to fp16's largest value, apart from masks and what stays in fp32."""
     regions = find_regions(exact, dict.fromkeys(exact.nodes, Float.FP16))
     names = {node.name for node in regions.narrow.keys() - before_softmax(exact)}
     return max((layer for layer in layers if layer.node.name in names), key=lambda layer: layer.largest, default=None)

@@ -13,18 +13,21 @@ from tensoracle_cli.dtypes import short_name
 from tensoracle_cli.engine import cuda
 from tensoracle_cli.engine.target import has, require, require_driver
 from tensoracle_cli.errors import InputError, Origin, UnsupportedError
-from tensoracle_cli.events import Listener
 from tensoracle_cli.ir.graph import Node
 from tensoracle_cli.ir.operators import Op
 from tensoracle_cli.ir.precision import FP16, FP32, AnyPrecision
-from tensoracle_cli.model import plan_files
-from tensoracle_cli.model.engines import load_plan
-from tensoracle_cli.model.model import Model, Variant
-from tensoracle_cli.model.samples import Data
-from tensoracle_cli.model.source import Source
+from tensoracle_cli.model.config import BuildConfig
+from tensoracle_cli.model.config_file import Setup
+from tensoracle_cli.model.model import LoadedModel
+from tensoracle_cli.model.variant import Variant
 from tensoracle_cli.network import library as libraries
-from tensoracle_cli.passes.arithmetic import Shares
-from tensoracle_cli.passes.formats import PRECISIONS
+from tensoracle_cli.plans import plan_files
+from tensoracle_cli.plans.engines import load_plan
+from tensoracle_cli.process.listener import Listener
+from tensoracle_cli.quantization.formats import PRECISIONS
+from tensoracle_cli.quantization.shares import Shares
+from tensoracle_cli.samples.samples import Samples
+from tensoracle_cli.sources.source import Source
 from tensoracle_cli.support import Library
 from tensoracle_cli.tensors.stored import StoredTensor
 from tensoracle_cli.tensors.weights import Weights
@@ -38,7 +41,7 @@ class Machine:
     cache: Path
     table: dict[str, list[int]]  # Precision -> the SMs that have it under this library.
     caveat: str | None
-    unused: str | None  # Of a TensorRT that is too old.
+    unused: str | None  # A note on an installed TensorRT that is too old.
 
 
 @dataclass(frozen=True)
@@ -97,10 +100,11 @@ def machine(library_name: str | None) -> Machine:
     return Machine(gpu, None if gpu else cuda.why_no_gpu(), library, layout.root(), table, caveat, unused)
 
 
-def inspect(source: Source, precision: AnyPrecision | None, listener: Listener) -> NetworkView | TensorsView | PlanView:
-    path = source.recipe
+def inspect(setup: Setup, listener: Listener) -> NetworkView | TensorsView | PlanView:
+    source = setup.source
+    path = source.path
     if path.suffix.lower() in (".py", ".onnx"):
-        return _network(source, precision, listener)
+        return _network(source, setup.config, listener)
     if source.weights:
         raise InputError(f"{path} is not a recipe, so it takes no WEIGHTS")
     if not path.exists() and re.fullmatch("[0-9a-f]{4,32}", str(path)):
@@ -117,7 +121,7 @@ def inspect(source: Source, precision: AnyPrecision | None, listener: Listener) 
 
 
 def _plan(source: Source) -> PlanView:
-    plan = plan_files.read_plan(source.recipe)
+    plan = plan_files.read_plan(source.path)
     io, profiles = (plan.manifest.io, [plan.manifest.profile]) if plan.manifest else (None, [{}])
     if io is None:
         with suppress(UnsupportedError):
@@ -127,17 +131,17 @@ def _plan(source: Source) -> PlanView:
     return PlanView(plan.path, len(plan.content), plan.library, plan.manifest, io, profiles)
 
 
-def _network(source: Source, precision: AnyPrecision | None, listener: Listener) -> NetworkView:
+def _network(source: Source, config: BuildConfig, listener: Listener) -> NetworkView:
     target = source.target()
     if source.sm:
-        target.require([precision or FP32])
-    model = Model(source, target, Data())
-    variant = model.at(precision, need_shapes=False)
+        target.require([config.precision or FP32])
+    model = LoadedModel(source, target, Samples())
+    variant = model.at(config, need_shapes=False)
     for warning in variant.warnings:
         listener.warn(warning)
-    graph, profile = variant.definition.graph, variant.definition.shapes.profile
+    graph, profile = variant.definition.graph, variant.shapes.profile
     layers = [_layer(variant, node) for node in graph.as_added if node.outputs and not graph.is_constant(node)]
-    return NetworkView(source.recipe, variant.precision, variant.graph.io, profile, layers, model.shares(variant))
+    return NetworkView(source.path, variant.precision, variant.graph.io, profile, layers, model.shares(variant))
 
 
 def _layer(variant: Variant, node: Node) -> Layer:

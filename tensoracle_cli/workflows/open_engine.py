@@ -15,21 +15,23 @@ from tensoracle_cli.cache.manifest import Json
 from tensoracle_cli.declaration import EngineBuild, EngineIO, io_to_json, require_io
 from tensoracle_cli.engine.target import Target
 from tensoracle_cli.errors import InputError
-from tensoracle_cli.events import Listener
 from tensoracle_cli.ir.precision import FP16, FP32
-from tensoracle_cli.model.cached_plans import obtain
-from tensoracle_cli.model.definition import Definition, TypedBy
-from tensoracle_cli.model.engines import Engine
-from tensoracle_cli.model.model import Variant
-from tensoracle_cli.model.plan_requests import PlanRequest, digests
-from tensoracle_cli.model.samples import Data
+from tensoracle_cli.model.config import BuildConfig
+from tensoracle_cli.model.definition import Definition
 from tensoracle_cli.model.shapes import resolve_shapes
+from tensoracle_cli.model.variant import Variant
 from tensoracle_cli.network import library
 from tensoracle_cli.network.definition import Network
 from tensoracle_cli.network.facade import facade, imported_as_tensorrt
 from tensoracle_cli.network.readback import Readback
-from tensoracle_cli.passes.audit import audit_constants
-from tensoracle_cli.passes.formats import parse_precision
+from tensoracle_cli.plans.cached import PlanCache
+from tensoracle_cli.plans.engines import Engine
+from tensoracle_cli.plans.requests import PlanRequest
+from tensoracle_cli.process.listener import Listener
+from tensoracle_cli.quantization.audit import audit_constants
+from tensoracle_cli.quantization.formats import parse_precision
+from tensoracle_cli.samples.samples import Samples
+from tensoracle_cli.sources.reader import SourceNetwork
 from tensoracle_cli.tensors.locate import weight_files
 
 
@@ -72,31 +74,33 @@ def open_engine(
             "name": str(name),
             "graph_version": repr(graph_version),
             "source": _identity(define),
-            "weights": digests(files),
+            "weights": digest.of_files(files),
             "shapes": {key: str(shape) for key, shape in declaration.inputs.items()},
             "optimization_level": declaration.settings.optimization_level,
             "io": io and io_to_json(io),
         }
 
-    def read() -> Readback:
+    def read() -> SourceNetwork:
         network = Network(library.load(target.library))
         with imported_as_tensorrt():
             define(network.for_recipe())
         network.require_quiet_log()
-        return Readback(network)
+        readback = Readback(network)
+        return SourceNetwork(readback, readback.graph, declaration=declaration)
 
     def variant() -> Variant:
-        graph = (readback := read()).graph
+        definition = Definition(str(name), read, takes_precision=lambda: False)
+        graph = definition.graph
         if io:
             require_io(io, graph.io)
-        shapes = resolve_shapes(graph, {}, declaration.inputs, Data())
+        shapes = resolve_shapes(graph, {}, declaration.inputs, Samples())
         shapes.require_all(graph)
-        definition = Definition(str(name), graph, TypedBy.AUTHOR, shapes, declaration.settings, readback, read)
-        return Variant(definition, [FP32, *map(parse_precision, graph.narrow_types)][-1], audit_constants(graph))
+        narrowest = parse_precision(graph.narrow_types[-1]) if graph.narrow_types else FP32
+        return Variant(definition, BuildConfig(), shapes, narrowest, audit_constants(graph))
 
     names = {"source": "define", "weights": [file.name for file in files]}
     request = PlanRequest(str(name), target, describe, names, variant)
-    return Engine(obtain(request, _Warnings(), load=True), target)
+    return Engine(PlanCache(_Warnings()).obtain(request, load=True), target)
 
 
 def _identity(define: Any) -> str:

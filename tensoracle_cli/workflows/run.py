@@ -9,25 +9,27 @@ import numpy as np
 
 from tensoracle_cli.arrays import Array
 from tensoracle_cli.declaration import EngineIO, InputShape
+from tensoracle_cli.engine.device import Device, choose_device, oracle_because
 from tensoracle_cli.engine.runner import Runner
 from tensoracle_cli.engine.target import Target
 from tensoracle_cli.errors import InputError, UnsupportedError
-from tensoracle_cli.events import Listener
 from tensoracle_cli.files import require_writable
-from tensoracle_cli.ir.precision import FP32, AnyPrecision, Float
-from tensoracle_cli.model import plan_files
-from tensoracle_cli.model.cached_plans import obtain
-from tensoracle_cli.model.engines import Engine, load_plan, running
-from tensoracle_cli.model.plan_requests import request_for
-from tensoracle_cli.model.samples import Data
-from tensoracle_cli.model.source import Device, Source, choose_device, oracle_because
+from tensoracle_cli.ir.precision import FP32, Float
+from tensoracle_cli.model.config_file import Setup
+from tensoracle_cli.plans import plan_files
+from tensoracle_cli.plans.cached import PlanCache
+from tensoracle_cli.plans.engines import Engine, load_plan, running
+from tensoracle_cli.plans.requests import request_for
+from tensoracle_cli.process import progress
+from tensoracle_cli.process.listener import Listener
+from tensoracle_cli.samples.samples import Samples
 from tensoracle_cli.tensors.folders import stem_of
 from tensoracle_cli.tensors.write import require_format, write_tensors
 
 
 @dataclass(frozen=True)
 class Opened:
-    """Something that is ready to run."""
+    """A plan or an oracle that is ready to run."""
 
     device: Device
     precision: str | None  # Its name. None for another tool's plan.
@@ -47,24 +49,23 @@ class Ran:
 
 
 def run(
-    source: Source,
-    precision: AnyPrecision | None,
-    data: Data,
+    setup: Setup,
+    data: Samples,
     path: Path,
     device: str,
     rounding: str,
     listener: Listener,
 ) -> Ran:
-    is_plan = plan_files.looks_like_plan(source.recipe)
+    is_plan = plan_files.looks_like_plan(setup.source.path)
     files = _destinations(path, data)
     with ExitStack() as stack:
         if is_plan:
-            opened = _open_plan(source, precision, device, stack)
+            opened = _open_plan(setup, device, stack)
         else:
-            opened = _open_model(source, precision, data, device, rounding, listener, stack)
+            opened = _open_model(setup, data, device, rounding, listener, stack)
         require_format(files[0], opened.io.outputs)
-        for done, (inputs, file) in enumerate(zip(data.arrays(opened.io, opened.profile), files, strict=True)):
-            listener.progress("running", done, len(files))
+        batches = zip(data.arrays(opened.io, opened.profile), files, strict=True)
+        for done, (inputs, file) in enumerate(progress.counted("running", batches, len(files))):
             with running(opened.precision) if opened.device.kind == "gpu" else nullcontext():
                 outputs, where = opened.run(inputs), f" for {data.names[done]}" if data.from_samples else ""
             for name, array in outputs.items():
@@ -72,11 +73,10 @@ def run(
                     listener.warn(f"output {name!r} has {count:,} non-finite values{where}")
             file.parent.mkdir(exist_ok=True)
             write_tensors(file, outputs)
-        listener.progress("running", len(files), len(files))
     return Ran(opened, outputs, path, files)
 
 
-def _destinations(path: Path, data: Data) -> list[Path]:
+def _destinations(path: Path, data: Samples) -> list[Path]:
     if not data.from_samples:
         require_format(path)
         require_writable(path)
@@ -92,19 +92,18 @@ def _destinations(path: Path, data: Data) -> list[Path]:
 
 
 def _open_model(
-    source: Source,
-    precision: AnyPrecision | None,
-    data: Data,
+    setup: Setup,
+    data: Samples,
     asked: str,
     rounding: str,
     listener: Listener,
     stack: ExitStack,
 ) -> Opened:
-    target = source.target()
-    device = choose_device(asked, target, [precision or FP32])
+    target = setup.source.target()
+    device = choose_device(asked, target, [setup.config.precision or FP32])
     if device.kind == "gpu":
         try:
-            built = obtain(request_for(source, target, precision, data), listener, load=True)
+            built = PlanCache(listener).obtain(request_for(setup.source, target, setup.config, data), load=True)
         except UnsupportedError as error:  # The network holds a type that the GPU or the library lacks.
             if asked == "gpu":
                 raise
@@ -114,22 +113,21 @@ def _open_model(
             return Opened(
                 device, manifest.precision, manifest.io, manifest.profile, engine.run, engine.cache, engine.key
             )
-    return _open_oracle(source, target, precision, data, device, rounding, listener)
+    return _open_oracle(setup, target, data, device, rounding, listener)
 
 
 def _open_oracle(
-    source: Source,
+    setup: Setup,
     target: Target,
-    precision: AnyPrecision | None,
-    data: Data,
+    data: Samples,
     device: Device,
     rounding: str,
     listener: Listener,
 ) -> Opened:
-    from tensoracle_cli.model.model import Model
+    from tensoracle_cli.model.model import LoadedModel
     from tensoracle_cli.oracle.evaluate import Oracle
 
-    variant = Model(source, target, data).at(precision)
+    variant = LoadedModel(setup.source, target, data).at(setup.config)
     if target.asked_sm:
         target.require(variant.needs)
     oracle = Oracle(variant.graph, rounding)
@@ -140,15 +138,17 @@ def _open_oracle(
             listener.warn(warning)
         return outputs
 
-    return Opened(device, str(variant.precision), variant.graph.io, variant.definition.shapes.profile, evaluate)
+    return Opened(device, str(variant.precision), variant.graph.io, variant.shapes.profile, evaluate)
 
 
-def _open_plan(source: Source, precision: AnyPrecision | None, device: str, stack: ExitStack) -> Opened:
-    if source.weights or source.shapes or source.settings or source.keep or source.policy or source.sm:
+def _open_plan(setup: Setup, device: str, stack: ExitStack) -> Opened:
+    source, config = setup
+    precision = config.precision
+    if source.weights or config.scales or config.shapes or source.settings or config.keeps_layers or source.sm:
         raise InputError("a plan is already built, so it takes no WEIGHTS, --shape, --set, --keep, --policy or --sm")
-    if source.sums is not Float.FP32 or source.values:
+    if config.accumulate is not Float.FP32 or config.values:
         raise InputError("a plan is already built, so it takes no --accumulate or --values")
-    plan = plan_files.read_plan(source.recipe)
+    plan = plan_files.read_plan(source.path)
     built_at = plan.manifest.precision if plan.manifest else None
     if precision is not None and str(precision) != built_at:
         raise InputError(f"--precision {precision} was given, but the plan is {built_at or 'of unknown precision'}")

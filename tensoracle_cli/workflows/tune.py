@@ -4,20 +4,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from tensoracle_cli.clock import Clock
-from tensoracle_cli.comparison.limits import Limits
-from tensoracle_cli.comparison.verdict import Verdict
+from tensoracle_cli.engine.device import Device, choose_device, oracle_because
 from tensoracle_cli.errors import InputError, UnsupportedError
+from tensoracle_cli.evaluation.judging import Judge, Row
+from tensoracle_cli.evaluation.reference import Fp32Reference, open_reference
 from tensoracle_cli.files import require_writable, write_whole
-from tensoracle_cli.ir.precision import FP32, AnyPrecision, Float, Precision
-from tensoracle_cli.model.baseline import Baseline
-from tensoracle_cli.model.judging import Judge, Row
-from tensoracle_cli.model.model import Model
-from tensoracle_cli.model.sample_checks import require_finite_samples, require_limits_can_be_met, split_samples
-from tensoracle_cli.model.samples import Data
-from tensoracle_cli.model.source import Device, Source, choose_device, oracle_because
-from tensoracle_cli.model.trials import Trials, rules_for
-from tensoracle_cli.passes.policy import Policy, policy_text
+from tensoracle_cli.ir.precision import FP32, Float, Precision
+from tensoracle_cli.metrics.limits import Limits
+from tensoracle_cli.metrics.verdict import Verdict
+from tensoracle_cli.model.config import BuildConfig
+from tensoracle_cli.model.config_file import Setup
+from tensoracle_cli.process.listener import Listener
+from tensoracle_cli.process.time_limit import TimeLimit
+from tensoracle_cli.quantization.policy import Policy, policy_text
+from tensoracle_cli.samples.samples import Samples
+from tensoracle_cli.search.sample_checks import require_searchable, split_samples
+from tensoracle_cli.search.widening import PolicySearch, Split
 
 HOLD_OUT_FROM = 3  # Samples.
 
@@ -26,8 +28,8 @@ class HeldOut(NamedTuple):
     """How a policy that was tuned without some samples did on them. If it failed, it was then tuned on all."""
 
     samples: int
-    verdicts: dict[str, Verdict]
     passed: bool
+    verdicts: dict[str, Verdict]
 
 
 @dataclass(frozen=True)
@@ -47,103 +49,88 @@ class Tuned:
 
 
 def tune(
-    source: Source,
-    precision: AnyPrecision,
-    data: Data,
+    setup: Setup,
+    samples: Samples,
     limits: Limits,
     path: Path,
     asked: str,
     rounding: str,
     budget: int,
-    clock: Clock,
+    time_limit: TimeLimit,
+    listener: Listener,
 ) -> Tuned:
-    if not limits or not data or precision == FP32:
+    if not limits or not samples or setup.config.precision in (None, FP32):
         raise InputError("tune needs a precision other than fp32, data, and a limit to meet")
-    device = choose_device(asked, source.target(), [precision])
+    device = choose_device(asked, setup.source.target(), [setup.config.precision or FP32])
     require_writable(path)
-    baseline = Baseline(source, data, clock, widens=True)
-    baseline.require_usable(limits)
-    if not any(limits.of(str(precision), name) for name in baseline.graph.outputs):
-        raise UnsupportedError(f"none of the limits applies to {precision}")
-    narrow = baseline.at(precision)
-    if narrow.placement is None:
-        raise InputError(f"{source.recipe.name} places its own types, so there is nothing to tune")
-    for warning in narrow.warnings:
-        clock.warn(warning)
-    require_limits_can_be_met(baseline, limits, [precision])
-    require_finite_samples(baseline, limits)
-    if device.kind == "gpu":
-        narrow.definition.require_runnable_optimum()
-    found = _Search(baseline, narrow.placement.precision, limits, rounding, budget, clock)
-    if found.best is None:
-        row = Row(precision, found.as_it_is, shares=baseline.model.shares(narrow))
-        return Tuned(
-            Device("cpu", "the CPU oracle"), row, None, FP32, None, found.trials, found.held_out, clock.has_stopped
-        )
+    fp32 = open_reference(setup, samples, listener, widens=True)
+    config = fp32.config.at(setup.config.precision)
+    precision = _tunable_precision(fp32, config, limits, device)
 
-    kept, kept_in = found.best
-    model = baseline.model.keeping(rules_for(kept, kept_in))
-    device, row = _confirm(baseline, model, precision, limits, asked, device, rounding)
+    search = PolicySearch(_split(fp32), config, limits, rounding)
+    # The float around a format is far faster than fp32, so that is tried first. Only fp32 mends an overflow.
+    ladder = [((), wide) for wide in dict.fromkeys([precision.unquantized if precision.format else FP32, FP32])]
+    found = untuned = None
+    with time_limit.running():
+        untuned = search.seen.judge((), limits).verdicts
+        found = search.widen(ladder, [1], budget, "tuning", then_on_all=True)
+        untuned = untuned if found else search.whole.judge((), limits).verdicts
+    if time_limit.has_stopped:
+        found = search.whole.best or search.seen.best
+    held_out = None
+    if search.last_held_out and search.held_out is not search.whole:
+        held_out = HeldOut(len(search.held_out.fp32.samples.batches), *search.last_held_out)
+    ending = (search.variants.evaluations, held_out, time_limit.has_stopped)
+    if found is None:
+        row = Row(precision, untuned, shares=fp32.model.shares(fp32.variant(config)))
+        return Tuned(Device("cpu", "the CPU oracle"), row, None, FP32, None, *ending)
+
+    search.variants.free()
+    config = config.keeping(found.rules)
+    device, row = _confirm(fp32, config, limits, asked, device, rounding)
     if row.passed:
-        sums = "" if source.sums is Float.FP32 else f" --accumulate {source.sums}"
+        sums = "" if config.accumulate is Float.FP32 else f" --accumulate {config.accumulate}"
         comment = f"Written by `tensoracle tune`. Use it with --precision {precision}{sums} --policy FILE."
-        policy = Policy(model.rules, narrow.placement.precision, narrow.definition.made_for)
+        policy = Policy(config.rules, precision, fp32.plain.definition.made_for)
         write_whole(path, policy_text(policy, comment).encode())
-    written = path if row.passed else None
-    return Tuned(device, row, kept, kept_in, written, found.trials, found.held_out, clock.has_stopped)
+    return Tuned(device, row, found.layers, found.precision, path if row.passed else None, *ending)
 
 
-class _Search:
+def _tunable_precision(fp32: Fp32Reference, config: BuildConfig, limits: Limits, device: Device) -> Precision:
+    """The config's precision. Raises for whatever would end the search late."""
+    fp32.require_usable(limits)
+    if not any(limits.of(str(config.precision), name) for name in fp32.graph.outputs):
+        raise UnsupportedError(f"none of the limits applies to {config.precision}")
+    variant = fp32.variant(config)
+    if variant.placement is None:
+        raise InputError(f"{variant.definition.name} places its own types, so there is nothing to tune")
+    for warning in variant.warnings:
+        fp32.listener.warn(warning)
+    require_searchable(fp32, limits, [variant.precision])
+    if device.kind == "gpu":
+        variant.require_runnable_optimum()
+    return variant.placement.precision
+
+
+def _split(fp32: Fp32Reference) -> Split:
     """With enough samples, a third are held out at first. The policy must pass on all of them in the end."""
-
-    def __init__(
-        self, baseline: Baseline, precision: Precision, limits: Limits, rounding: str, budget: int, clock: Clock
-    ) -> None:
-        self._precision, self._limits, self._budget = precision, limits, budget
-        self.best: tuple[list[str], Precision] | None = None
-        self.as_it_is: dict[str, Verdict] | None = None
-        self.held_out: HeldOut | None = None
-        whole = Trials(baseline, precision, rounding, clock)
-        seen, held_out = split_samples(baseline)
-        used = [whole]
-        if held_out and len(baseline.data.batches) >= HOLD_OUT_FROM:
-            used += [whole.on(baseline.on_samples(part)) for part in (seen, held_out)]
-        with clock.running():
-            self._run(*used)
-        self.best = self.best or next((each.best for each in used if each.best), None)
-        self.trials = sum(each.count for each in used)
-
-    def _run(self, whole: Trials, tuning: Trials | None = None, judging: Trials | None = None) -> None:
-        if tuning and judging and (first := self._on(tuning)):
-            rules = rules_for(*first)
-            passed, verdicts = judging.judge(rules, self._limits)
-            self.held_out = HeldOut(len(judging.baseline.data.batches), verdicts, passed)
-            if passed and whole.judge(rules, self._limits)[0]:
-                self.best = first
-                return
-        self.best = self._on(whole)
-
-    def _on(self, trials: Trials) -> tuple[list[str], Precision] | None:
-        """The float around a format is far faster than fp32, so that is tried first. Only fp32 mends an overflow."""
-        floats = dict.fromkeys([self._precision.unquantized if self._precision.format else FP32, FP32])
-        passed, self.as_it_is = trials.judge((), self._limits)
-        for wide in floats:
-            if (kept := [] if passed else trials.widen((), wide, self._limits, self._budget, "tuning")) is not None:
-                return kept, wide
-        return None
+    seen, held_out = split_samples(fp32)
+    if not held_out or len(fp32.samples.batches) < HOLD_OUT_FROM:
+        return Split(fp32, fp32, None)
+    return Split(fp32, fp32.on_samples(seen), fp32.on_samples(held_out))
 
 
 def _confirm(
-    baseline: Baseline, model: Model, precision: AnyPrecision, limits: Limits, asked: str, device: Device, rounding: str
+    fp32: Fp32Reference, config: BuildConfig, limits: Limits, asked: str, device: Device, rounding: str
 ) -> tuple[Device, Row]:
-    judge = Judge(baseline, device, None, limits, rounding)
-    row = judge.row(model, precision, required=True)
+    judge = Judge(fp32, device, None, limits, rounding)
+    row = judge.row(config, required=True)
     if isinstance(row.error, UnsupportedError) and device.kind == "gpu" and asked != "gpu":
-        return _confirm(baseline, model, precision, limits, asked, oracle_because(row.error), rounding)
+        return _confirm(fp32, config, limits, asked, oracle_because(row.error), rounding)
     if row.error:
         raise row.error
-    if fp32 := judge.faulty_fp32():
-        if fp32.error:
-            raise fp32.error
-        row.defects += fp32.defects
+    if faulty := judge.faulty_fp32():
+        if faulty.error:
+            raise faulty.error
+        row.defects += faulty.defects
     return device, row

@@ -10,6 +10,8 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from memory import write_llama, write_samples
+from tensoracle_cli.model.config import BuildConfig
+from tensoracle_cli.model.model import LoadedModel
 from timing import OURS, POLYGRAPHY, ROOT, medians, peak_mib, process, report
 
 _POLYGRAPHY_COMPARE = """
@@ -84,10 +86,9 @@ def oracle():
     import onnxruntime
     from huggingface_hub import hf_hub_download
 
-    from tensoracle_cli.model.model import Model
-    from tensoracle_cli.model.samples import Data
-    from tensoracle_cli.model.source import Source
     from tensoracle_cli.oracle.evaluate import Oracle
+    from tensoracle_cli.samples.samples import Samples
+    from tensoracle_cli.sources.source import Source
 
     model = Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
     hf_hub_download("sentence-transformers/all-MiniLM-L6-v2", "config.json")
@@ -96,7 +97,7 @@ def oracle():
     batch = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
     session = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
     for source in (Source(model), Source(ROOT / "recipes" / "bert.py", (weights,))):
-        evaluator = Oracle(Model(source, source.target(), Data()).at(None, need_shapes=False).graph)
+        evaluator = Oracle(LoadedModel(source, source.target(), Samples()).at(BuildConfig(), need_shapes=False).graph)
         # Both thread pools spin for a while after a call, and would slow the other.
         ours, peer = medians(
             lambda evaluator=evaluator: evaluator.run(batch), lambda: session.run(None, batch), rounds=7, pause=0.3

@@ -17,7 +17,7 @@ import onnx
 
 from accuracy import DATA, checkpoint
 from tensoracle_cli.errors import UnsupportedError
-from tensoracle_cli.frontends.onnx_in.runtime import Runtime
+from tensoracle_cli.sources.onnx.runtime import Runtime
 from timing import OURS, ROOT
 
 PRECISIONS = ("fp32", "fp16", "int8-fp16", "int8row-fp16", "fp8-fp16", "int4-fp16")

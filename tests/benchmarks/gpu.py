@@ -11,12 +11,13 @@ from safetensors.numpy import save_file
 from tensoracle_cli.engine import cuda
 from tensoracle_cli.engine.runner import Runner
 from tensoracle_cli.engine.target import Target
-from tensoracle_cli.events import Listener
 from tensoracle_cli.ir.precision import FP16
-from tensoracle_cli.model.cached_plans import obtain
-from tensoracle_cli.model.engines import Engine, load_plan
-from tensoracle_cli.model.plan_requests import request_for
-from tensoracle_cli.model.source import Source
+from tensoracle_cli.model.config import BuildConfig
+from tensoracle_cli.plans.cached import PlanCache
+from tensoracle_cli.plans.engines import Engine, load_plan
+from tensoracle_cli.plans.requests import request_for
+from tensoracle_cli.process.listener import Listener
+from tensoracle_cli.sources.source import Source
 from timing import OURS, POLYGRAPHY, ROOT, medians, process, report, resident_mib
 
 ENCODER = Source(Path(__file__).with_name("encoder.py"), (Path("encoder.safetensors"),))
@@ -38,7 +39,7 @@ def _write_weights():
 
 def _encoder():
     target = ENCODER.target()
-    return Engine(obtain(request_for(ENCODER, target, FP16), Listener(), load=True), target)
+    return Engine(PlanCache(Listener()).obtain(request_for(ENCODER, target, BuildConfig(FP16)), load=True), target)
 
 
 def inference():

@@ -22,7 +22,7 @@ import numpy as np
 
 from tensoracle_cli.engine.runner import Runner
 from tensoracle_cli.engine.target import Target
-from tensoracle_cli.model.engines import load_plan
+from tensoracle_cli.plans.engines import load_plan
 from timing import OURS, ROOT
 
 # Each model's recipe and precisions. `token` is llama4096 on one token, and `loud` llama2048 with channels to smooth.

@@ -13,21 +13,20 @@ from tensoracle_cli.engine.building import BuilderOptions, build_plan
 from tensoracle_cli.engine.runner import Runner
 from tensoracle_cli.engine.target import Target
 from tensoracle_cli.errors import ExecutionError, InputError, PrecisionUnavailableError
-from tensoracle_cli.events import Listener
-from tensoracle_cli.frontends.onnx_in import parsing
-from tensoracle_cli.frontends.onnx_out.writer import as_onnx
+from tensoracle_cli.export.writer import as_onnx
 from tensoracle_cli.ir.operators import Op
 from tensoracle_cli.ir.precision import BF16, FP16
-from tensoracle_cli.model.engines import load_plan
 from tensoracle_cli.network import library
 from tensoracle_cli.network.definition import Network
 from tensoracle_cli.network.readback import Readback
 from tensoracle_cli.network.writeback import write_back
 from tensoracle_cli.oracle.evaluate import Oracle
 from tensoracle_cli.oracle.pairing import Error
-from tensoracle_cli.passes import equivalence, pipeline
 from tensoracle_cli.passes.attention.buildable import with_buildable_attention
-from tensoracle_cli.passes.scales import Scales
+from tensoracle_cli.plans.engines import load_plan
+from tensoracle_cli.quantization import equivalence, pipeline
+from tensoracle_cli.quantization.scales import Scales
+from tensoracle_cli.sources.onnx import parsing
 from tensoracle_cli.tensors.weights import Weights
 
 FAMILIES = (
@@ -137,7 +136,7 @@ def _fault_of_engine(draft, *, is_rewritten):
         profile[name] = InputShape(tuple(map(min, by_axis)), batches[0][name].shape, tuple(map(max, by_axis)))
     target, about = Target.here(), "; ".join(draft.choices)
     print(about, flush=True)  # For a crash.
-    plan = build_plan(network, BuilderOptions(profile, {}, 3), target, [target.sm], Listener())
+    plan = build_plan(network, BuilderOptions(profile, {}, 3), target, [target.sm])
     try:
         with Runner(load_plan(plan, target, None)) as runner:
             results = [runner.run(batch) for batch in batches]

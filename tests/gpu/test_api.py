@@ -8,7 +8,7 @@ from tensoracle_cli import EngineBuild, InputError, InputShape, layers, open_eng
 from tensoracle_cli.engine.cuda import check, driver
 from tensoracle_cli.engine.runner import Runner
 from tensoracle_cli.engine.target import Target
-from tensoracle_cli.model.engines import load_plan
+from tensoracle_cli.plans.engines import load_plan
 
 pytestmark = pytest.mark.gpu
 

@@ -19,7 +19,7 @@ from helpers import (
     spawn,
 )
 from tensoracle_cli.engine.target import Target, has
-from tensoracle_cli.passes.formats import parse_precision
+from tensoracle_cli.quantization.formats import parse_precision
 
 pytestmark = pytest.mark.gpu
 

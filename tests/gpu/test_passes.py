@@ -6,7 +6,7 @@ import pytest
 import attention_forms
 from helpers import inputs, normal, outputs, recipe, relative_l2
 from tensoracle_cli.engine.target import Target, has
-from tensoracle_cli.passes.formats import PRECISIONS
+from tensoracle_cli.quantization.formats import PRECISIONS
 
 pytestmark = pytest.mark.gpu
 

@@ -10,8 +10,8 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from tensoracle_cli import activity
 from tensoracle_cli.errors import InputError, TensoracleError
+from tensoracle_cli.process import progress
 
 T = TypeVar("T")
 
@@ -168,7 +168,7 @@ class Connection:
 
         self._import()
         seconds, thread = self._timeout + size / _SLOWEST, threading.Thread(target=run, daemon=True)
-        with activity.step("waiting for the remote cache"):
+        with progress.step("waiting for the remote cache"):
             thread.start()
             thread.join(min(seconds, threading.TIMEOUT_MAX))
         if not results:

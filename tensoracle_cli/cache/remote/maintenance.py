@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tensoracle_cli.cache.kernels import blob_of
+from tensoracle_cli.cache import digest
 from tensoracle_cli.cache.maintenance import Listed, Pruned, evict
 from tensoracle_cli.cache.remote import objects
 from tensoracle_cli.cache.remote.connection import READ_ONLY, URL, Connection
@@ -58,7 +58,7 @@ class RemoteCache:
 
     def _check_kernels(self, names: list[str]) -> None:
         for name in (name for name in names if name.endswith(".kernels")):
-            if (content := self._store.get(name, self._sizes[name])) is not None and blob_of(content) is None:
+            if (content := self._store.get(name, self._sizes[name])) is not None and digest.unsealed(content) is None:
                 raise InputError("its compiled kernels do not match their checksum")
 
     def prune(self, *, unused_for: float | None, max_bytes: int | None, everything: bool, dry_run: bool) -> Pruned:

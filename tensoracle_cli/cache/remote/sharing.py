@@ -9,9 +9,9 @@ from pathlib import Path
 from tensoracle_cli.cache import digest, layout
 from tensoracle_cli.cache.manifest import Json, Manifest, prefix_of
 from tensoracle_cli.cache.remote import objects
-from tensoracle_cli.cache.remote.connection import READ_ONLY, TIMEOUT, URL, Connection, StoreError
+from tensoracle_cli.cache.remote.connection import READ_ONLY, URL, Connection, StoreError
 from tensoracle_cli.errors import InputError
-from tensoracle_cli.events import Listener
+from tensoracle_cli.process.listener import Listener
 
 _RESTS_FOR = 300  # Seconds after a failure, so that a command waits for a dead store only once.
 
@@ -121,19 +121,7 @@ def _target(manifest: Manifest) -> Json:
     return dict(target)
 
 
-_settings: list[str | None] = []
-_current: Sharing | None = None
-
-
 def connect(listener: Listener) -> Sharing | None:
-    """None where no store is set. It and `current` speak to this listener from now on."""
-    global _settings, _current
-    if (settings := [os.environ.get(name) for name in (URL, READ_ONLY, TIMEOUT)]) != _settings:
-        _current, _settings = Sharing(settings[0], listener) if settings[0] else None, settings
-    if _current:
-        _current.listener = listener
-    return _current
-
-
-def current() -> Sharing | None:
-    return _current
+    """The remote cache that the environment names, if it names one."""
+    url = os.environ.get(URL)
+    return Sharing(url, listener) if url else None

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from tensoracle_cli.cli.reports.document import Column, Line, Table, figure
-from tensoracle_cli.comparison.regression import Change
+from tensoracle_cli.metrics.regression import Change
 
 
 def changes_table(changes: Sequence[tuple[str, Change]]) -> list[Line | Table]:

@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 from tensoracle_cli.cli.reports import outputs as say
 from tensoracle_cli.cli.reports.document import Column, Document, Line, Plot, Table, counted, figure, size
-from tensoracle_cli.comparison.limits import Limits
 from tensoracle_cli.ir.precision import FP16, FP32
+from tensoracle_cli.metrics.limits import Limits
+from tensoracle_cli.plans.result_folder import CONFIG
 
 if TYPE_CHECKING:
-    from tensoracle_cli.model.candidates import Candidate
+    from tensoracle_cli.search.candidates import Candidate
     from tensoracle_cli.workflows.optimize import Optimized
 
 
@@ -19,8 +20,8 @@ def gate_command(result: "Optimized", samples: Path, limits: Limits, device: str
     """The `check` that passes the choice on these samples. `device` is the one that was asked for."""
     if result.chosen is None:
         return None
-    words: list[object] = ["tensoracle", "check", result.source.recipe, *result.source.weights, *result.arguments]
-    words += ["--samples", samples]
+    words: list[object] = ["tensoracle", "check", result.source.path, *result.source.weights]
+    words += ["--config", result.folder / CONFIG, "--samples", samples]
     settings = limits.flags.given() | limits.flags.options()
     if not _is_judged(result):  # With limits that judge nothing, `check` would exit 3.
         settings = {}
@@ -52,15 +53,9 @@ def _gain(result: "Optimized", candidate: "Candidate") -> float | None:
 
 
 def _status(result: "Optimized", candidate: "Candidate") -> str:
-    return (
-        "chosen"
-        if candidate is result.chosen
-        else "passed"
-        if candidate.passed
-        else "failed"
-        if candidate.judged
-        else "skipped"
-    )
+    if candidate.passed:
+        return "chosen" if candidate is result.chosen else "passed"
+    return "failed" if candidate.judged else "skipped"
 
 
 def _candidate_json(result: "Optimized", candidate: "Candidate") -> dict[str, Any]:
@@ -127,7 +122,7 @@ def optimized_document(result: "Optimized", gate: str | None) -> Document:
     ]
     title, axis = ("latency", "GPU ms") if on_gpu else ("size", "MiB of weights")
     return Document(
-        f"tensoracle optimize: {result.source.recipe.name}",
+        f"tensoracle optimize: {result.source.path.name}",
         [Line(heading), Table(columns, rows), *reasons, *_ending(result, gate)],
         [Plot("scatter", f"Error against {title}", points, axis, "relative L2 error")],
     )

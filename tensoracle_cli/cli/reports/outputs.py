@@ -5,12 +5,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from tensoracle_cli.cli.reports.document import TONES, Line, Plot, figure
-from tensoracle_cli.comparison.limits import Limit
-from tensoracle_cli.comparison.metrics import as_dict
-from tensoracle_cli.comparison.row_metrics import ROW_METRICS
-from tensoracle_cli.comparison.row_metrics.metric import RowMetric
-from tensoracle_cli.comparison.verdict import Verdict
 from tensoracle_cli.errors import listing
+from tensoracle_cli.metrics.comparison import as_dict
+from tensoracle_cli.metrics.limits import Limit
+from tensoracle_cli.metrics.row_metrics import ROW_METRICS
+from tensoracle_cli.metrics.row_metrics.metric import RowMetric
+from tensoracle_cli.metrics.verdict import Verdict
 
 STATUS = {True: "passed", False: "failed", None: "reported"}
 _LIMIT_NAMES = {"max_rel_l2": "rel L2", "min_cosine": "cosine", **{each.limit: each.title for each in ROW_METRICS}}

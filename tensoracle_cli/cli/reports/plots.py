@@ -42,7 +42,7 @@ def _linear_axis(values: Sequence[float], start: float, end: float) -> _Axis:
     return _Axis(place, [(place(i * step), f"{i * step:g}") for i in range(count + 1)])
 
 
-class Rule(NamedTuple):
+class Stroke(NamedTuple):
     x1: float
     y1: float
     x2: float
@@ -72,7 +72,7 @@ class Drawing:
     title: str
     width: int
     height: int
-    rules: list[Rule] = field(default_factory=list)
+    rules: list[Stroke] = field(default_factory=list)
     bars: list[Bar] = field(default_factory=list)
     dots: list[tuple[float, float]] = field(default_factory=list)
     labels: list[Label] = field(default_factory=list)
@@ -81,10 +81,10 @@ class Drawing:
 def _frame(plot: Plot, x: _Axis, y: _Axis | None, width: int = _WIDTH, height: int = _HEIGHT) -> Drawing:
     drawing, floor = Drawing(plot.title, width, height), height - _BOTTOM
     for at, text in x.ticks:
-        drawing.rules.append(Rule(at, _TOP, at, floor))
+        drawing.rules.append(Stroke(at, _TOP, at, floor))
         drawing.labels.append(Label(at, floor + 16, text))
     for at, text in y.ticks if y else ():
-        drawing.rules.append(Rule(_LEFT, at, width - _RIGHT, at))
+        drawing.rules.append(Stroke(_LEFT, at, width - _RIGHT, at))
         drawing.labels.append(Label(_LEFT - 6, at + 4, text, "end"))
     drawing.labels.append(Label((x.ticks[0][0] + x.ticks[-1][0]) / 2, height - 6, plot.x_label))
     drawing.labels.append(Label(-(floor + _TOP) / 2, 12, plot.y_label, upright=True))
@@ -126,7 +126,7 @@ def _limits(plot: Plot) -> Drawing:
         drawing.labels.append(Label(20, top + 14, tip if len(tip) <= 60 else f"…{tip[-59:]}", "start"))
         drawing.bars.append(Bar(16, top + 19, x.place(value) - 16, 11, tip, "bad" if failed else ""))
     if plot.y_label:
-        drawing.rules.append(Rule(x.place(1), _TOP, x.place(1), drawing.height - _BOTTOM, "limit"))
+        drawing.rules.append(Stroke(x.place(1), _TOP, x.place(1), drawing.height - _BOTTOM, "limit"))
         drawing.labels.append(Label(x.place(1), _TOP - 3, plot.y_label))
     return drawing
 
@@ -143,7 +143,7 @@ def _scatter(plot: Plot) -> Drawing:
         edge, anchor = (box.left, "start") if box.left > across else (box.right, "end")
         drawing.labels.append(Label(edge, box.bottom - 2, text, anchor))
         if abs(box.top + _LINE / 2 - up) >= _LINE:
-            drawing.rules.append(Rule(across, up, edge, box.top + _LINE / 2, "leader"))
+            drawing.rules.append(Stroke(across, up, edge, box.top + _LINE / 2, "leader"))
     return drawing
 
 

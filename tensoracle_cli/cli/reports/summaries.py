@@ -10,8 +10,8 @@ from tensoracle_cli.declaration import format_shape
 from tensoracle_cli.support import sm_names
 
 if TYPE_CHECKING:
-    from tensoracle_cli.model.cached_plans import Built
-    from tensoracle_cli.model.exports import Exported
+    from tensoracle_cli.plans.cached import Built
+    from tensoracle_cli.plans.onnx_files import Exported
     from tensoracle_cli.workflows.example import Written
     from tensoracle_cli.workflows.run import Ran
 

@@ -8,12 +8,12 @@ from tensoracle_cli.cli.reports import outputs as say
 from tensoracle_cli.cli.reports.changes import changes_table
 from tensoracle_cli.cli.reports.document import TONES, Case, Column, Document, Fold, Line, Table, counted, figure
 from tensoracle_cli.cli.reports.outputs import STATUS
-from tensoracle_cli.comparison.verdict import overall
 from tensoracle_cli.errors import listing
 from tensoracle_cli.ir.precision import FP32, Precision
+from tensoracle_cli.metrics.verdict import overall
 
 if TYPE_CHECKING:
-    from tensoracle_cli.model.judging import Row
+    from tensoracle_cli.evaluation.judging import Row
     from tensoracle_cli.workflows.check import Checked
     from tensoracle_cli.workflows.compare import Compared
     from tensoracle_cli.workflows.tune import Tuned

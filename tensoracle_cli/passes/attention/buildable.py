@@ -1,22 +1,25 @@
 """The form of attention layers that TensorRT-RTX can build. No value changes."""
 
 from collections import Counter
+from functools import partial
 
-from tensoracle_cli.ir.graph import Graph, live_nodes
+from tensoracle_cli.ir.graph import Graph, Node, live_nodes
 from tensoracle_cli.ir.operators import Op
 from tensoracle_cli.ir.rewriter import Rewriter
 from tensoracle_cli.passes.attention.fusion import chained
-from tensoracle_cli.passes.attention.products import with_attention_as_products
+from tensoracle_cli.passes.attention.matmuls import with_attention_as_matmuls
 
 
 def with_buildable_attention(graph: Graph) -> Graph:
-    """Each may be taken apart, as there is no fused kernel in fp32.
+    """Let the builder take each attention layer apart, as there is no fused kernel in fp32.
 
     The builder crashes where one feeds another through a scale, where one tensor gives two operands, and where two
     take one tensor through a scale, unless a gather comes after the scale. It fails on one inside a loop or
     conditional, and with one after either it gives a plan that never ends.
     """
-    graph = _without_unused_attention(with_attention_as_products(graph) if graph.has_control_flow else graph)
+    if graph.has_control_flow:
+        graph = with_attention_as_matmuls(graph, partial(_has_static_heads, graph))
+    graph = _without_unused_attention(graph)
     rewriter, in_a_chain = Rewriter(graph), chained(graph, [])
     attentions = [node for node in graph.nodes if node.op is Op.ATTENTION]
     origins = {node: [_before_its_scale(graph, each) for each in node.reads[:3]] for node in attentions}
@@ -33,8 +36,12 @@ def with_buildable_attention(graph: Graph) -> Graph:
     return rewriter.finish()
 
 
+def _has_static_heads(graph: Graph, node: Node) -> bool:
+    return all(graph.tensors[each].shape[1] > 0 for each in node.reads[:3])
+
+
 def _without_unused_attention(graph: Graph) -> Graph:
-    """The builder fails on one of which only the shape is read, so a part of its query stands in for it."""
+    """Replace each layer of which only the shape is read, as the builder fails on it, by a part of its query."""
     rewriter = Rewriter(graph)
     used = set(live_nodes([node for node in graph.nodes if node.op is not Op.SHAPE], graph.outputs.values()))
     for node in (node for node in graph.nodes if node.op is Op.ATTENTION and node not in used):
@@ -46,7 +53,7 @@ def _without_unused_attention(graph: Graph) -> Graph:
 
 
 def _before_its_scale(graph: Graph, tensor: int) -> tuple[int, bool]:
-    """And whether it has one."""
+    """The tensor before any scale on this one, and whether there is a scale."""
     is_scaled = False
     while (node := graph.producer.get(tensor)) and node.op in (Op.CAST, Op.ELEMENTWISE, Op.IDENTITY):
         varying = [each for each in node.reads if each not in graph.constants]

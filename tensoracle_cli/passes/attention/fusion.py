@@ -6,21 +6,23 @@ mask, a softmax and a matmul, provided that nothing comes between them and all f
 
 import math
 from collections.abc import Hashable
+from functools import partial
 
 from tensoracle_cli.dtypes import LARGEST, SMALLEST_NORMAL
 from tensoracle_cli.ir.graph import Graph, Node
 from tensoracle_cli.ir.operators import PRODUCTS, Binary, Op
 from tensoracle_cli.ir.precision import Float
+from tensoracle_cli.ir.requested import RequestedPrecisions
 from tensoracle_cli.ir.rewriter import Builder, Rewriter
 from tensoracle_cli.oracle.axes.factors import same_size
 from tensoracle_cli.oracle.axes.tracing import Axes
 from tensoracle_cli.passes.attention import masks
+from tensoracle_cli.passes.attention.matmuls import attention_as_matmuls
 from tensoracle_cli.passes.attention.operands import Operands, operands_of
 from tensoracle_cli.passes.attention.pattern import Chosen, Pattern, find_attention, tensor_of
-from tensoracle_cli.passes.wanted import Wanted
 
 
-def fuse_attention(graph: Graph, wanted: Wanted) -> Graph:
+def fuse_attention(graph: Graph, requested: RequestedPrecisions) -> Graph:
     patterns = list(filter(None, (find_attention(graph, node) for node in graph.nodes if node.op is Op.SOFTMAX)))
     if not patterns:
         return graph
@@ -29,7 +31,7 @@ def fuse_attention(graph: Graph, wanted: Wanted) -> Graph:
     in_a_chain = chained(graph, patterns)
     converted: dict[Hashable, masks.Mask] = {}  # A model's layers share one mask.
     for found in patterns:
-        if (floats := wanted.floats_of(found.layers)) is Float.FP32:
+        if (floats := requested.floats_of(found.layers)) is Float.FP32:
             continue
         operands = operands_of(graph, found)
         if not SMALLEST_NORMAL[floats.dtype] <= operands.scale <= LARGEST[floats.dtype]:
@@ -115,12 +117,10 @@ def _as_products(build: Builder, found: Pattern, operands: Operands, mask: masks
     # The query takes all the scale: on a transposed key it costs a slow copy, and on the scores it may come too late.
     query, shape = _scaled_query(build, query, scale, mask), build.shape(first.outputs[0])
     scores = build.add("scores", first.op, [query, key], "float32", shape, **attrs)
-    for chosen in mask.chosen:
-        scores = masks.choose(build, chosen, scores)
-    if mask.added is not None:
-        scores = build.binary("mask", Binary.SUM, scores, mask.added)
-    weights = build.add("softmax", Op.SOFTMAX, [scores], "float32", build.shape(scores), axes=1 << len(shape) - 1)
-    return build.add("mix", last.op, [weights, last.reads[1]], "float32", build.shape(last.outputs[0]), **last.attrs)
+    steps = [partial(masks.choose, build, chosen) for chosen in mask.chosen]
+    if (added := mask.added) is not None:
+        steps.append(partial(build.binary, "mask", Binary.SUM, b=added))
+    return attention_as_matmuls(build, scores, steps, last.reads[1], build.shape(last.outputs[0]), **last.attrs)
 
 
 def _as_layer(build: Builder, operands: Operands, mask: masks.Mask) -> int:

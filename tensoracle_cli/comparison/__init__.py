@@ -1,1 +1,0 @@
-"""Error figures, streamed, and the limits that judge them."""

@@ -1,0 +1,1 @@
+"""Reference outputs, and judging and timing a variant against them."""

@@ -1,0 +1,45 @@
+"""What a result was made from, so that a later one can be compared with it."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from tensoracle_cli import __version__
+from tensoracle_cli.arrays import Array
+from tensoracle_cli.cache import digest
+from tensoracle_cli.model.config import BuildConfig
+from tensoracle_cli.model.model import LoadedModel
+
+
+@dataclass(frozen=True)
+class Record:
+    command: str
+    versions: dict[str, str]
+    digests: dict[str, str]
+
+
+def digest_of_arrays(arrays: Mapping[str, Array]) -> str:
+    """A digest of the arrays' values, which stays the same when they are saved again."""
+    described = {}
+    for name, array in arrays.items():
+        content = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+        described[name] = [array.dtype.name, array.shape, digest.of_bytes(content)]
+    return digest.of_json(described)
+
+
+def record_of(
+    command: str,
+    model: LoadedModel,
+    config: BuildConfig,
+    data: Iterable[Mapping[str, Array]],
+    masks: Iterable[str] = (),
+) -> Record:
+    arrays = list(map(digest_of_arrays, data))
+    files = list(model.file_digests.values())
+    shaping = [files, model.source.settings, list(map(str, config.rules)), str(config.accumulate)]
+    return Record(
+        command,
+        {"tensoracle": __version__, "library": str(model.target.library)},
+        {"model": digest.of_json(shaping), "data": digest.of_json([arrays, list(masks)])},
+    )

@@ -1,0 +1,77 @@
+"""`--reference onnxruntime`: another runtime's outputs, and the first node at which ours leave them."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from tensoracle_cli.arrays import Array
+from tensoracle_cli.errors import InputError
+from tensoracle_cli.evaluation.reference import Fp32Reference
+from tensoracle_cli.oracle.evaluate import Oracle
+from tensoracle_cli.process import progress
+
+NAME = "onnxruntime"
+AGREEMENT = 1e-3  # Relative L2. Two sound fp32 runtimes differ by a hundredth of this.
+
+
+def is_asked_for(reference: Path | None) -> bool:
+    return reference == Path(NAME) and not Path(NAME).exists()
+
+
+class SecondOpinion:
+    def __init__(self, fp32: Fp32Reference) -> None:
+        from tensoracle_cli.sources.onnx.runtime import Runtime
+
+        self._fp32, source = fp32, fp32.model.source
+        if not source.is_onnx:
+            raise InputError(f"{NAME} runs only ONNX files", hint="`tensoracle export` writes a recipe as one.")
+        with progress.step(f"running {NAME}"):
+            runtime = Runtime(source.path)
+            fixed = dict(fp32.plain.definition.fixed_inputs)
+            self.version, self.outputs = runtime.version, fp32.outputs_of(lambda batch: runtime.run(batch | fixed))
+
+    def difference(self) -> tuple[str, bool] | None:
+        """A description of the sample that differs most, and whether that is more than rounding explains."""
+        errors = [
+            max(_error(ours[name], theirs[name]) for name in theirs)
+            for ours, theirs in zip(self._fp32.outputs, self.outputs, strict=True)
+        ]
+        if (worst := max(errors)) <= AGREEMENT / 100:
+            return None
+        index, data = errors.index(worst), self._fp32.samples
+        where = f" on {data.names[index]}" if data.from_samples else ""
+        said = f"it differs from {NAME} {self.version}{where}"
+        node = self._first_node(self._fp32.batch(index), min(worst / 10, AGREEMENT))
+        return f"{said}, first at {node}" if node else said, worst > AGREEMENT
+
+    def _first_node(self, batch: Mapping[str, Array], bound: float) -> str | None:
+        from tensoracle_cli.sources.onnx.runtime import Runtime
+
+        with progress.step(f"running {NAME} node by node"):
+            runtime = Runtime(self._fp32.model.source.path, every_value=True)
+            theirs = runtime.run({**batch, **self._fp32.plain.definition.fixed_inputs})
+        names, errors = self._fp32.plain.definition.tensor_names, dict[str, float]()
+        oracle = Oracle(self._fp32.graph)
+        known = ((names.get(t), oracle.constant(t)) for t in oracle.graph.constants if names.get(t) in theirs)
+        made = (
+            (names.get(t), value)
+            for node, _, values in oracle.start(batch)[1]
+            for t, value in zip(node.outputs, values, strict=True)
+        )
+        for source in (known, made):
+            errors |= {name: _error(value, theirs[name]) for name, value in source if name and name in theirs}
+        first = next((name for name in runtime.makers if errors.get(name, 0) > bound), None)
+        return first and "node {!r} ({})".format(*runtime.makers[first])
+
+
+def _error(ours: Array, theirs: Array) -> float:
+    """The relative L2 error. Equal values that are not finite agree, and so do those of a mask, however low."""
+    if ours.shape != theirs.shape:
+        return np.inf
+    ours, theirs = ours.astype(np.float64), theirs.astype(np.float64)
+    usual = np.abs(theirs) < 1e30
+    if not np.array_equal(usual, np.abs(ours) < 1e30) or not np.array_equal(np.isnan(ours), np.isnan(theirs)):
+        return np.inf
+    size, gap = (float(np.linalg.norm(each)) for each in (theirs[usual], ours[usual] - theirs[usual]))
+    return gap / max(size, 1e-6)

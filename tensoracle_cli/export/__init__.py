@@ -1,0 +1,1 @@
+"""Writing a Graph as ONNX."""

@@ -1,0 +1,1 @@
+"""Figures of error, their limits, and verdicts."""

@@ -1,0 +1,79 @@
+"""Taking the row metrics over blocks of rows."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from tensoracle_cli.arrays import Array
+from tensoracle_cli.metrics.row_metrics import ROW_METRICS
+from tensoracle_cli.metrics.row_metrics.metric import State
+
+BLOCK = 1 << 15  # Elements.
+ALWAYS_UP_TO = 1 << 22  # Elements. A larger array gets its row metrics only where one is limited.
+
+
+class Block(NamedTuple):
+    """Some columns of some rows. The blocks of a row come one after another, in order."""
+
+    candidate: Array
+    reference: Array
+    rows: Array  # Their numbers, in C order.
+    column: int  # The first.
+
+
+def row_length(shape: tuple[int, ...]) -> int:
+    return shape[-1] if shape else 1
+
+
+def cuts(shape: tuple[int, ...]) -> Iterator[tuple[range, range]]:
+    """Rows and columns, such that the blocks follow one another in C order."""
+    count, length = math.prod(shape[:-1]), row_length(shape)
+    step = max(1, BLOCK // max(length, 1))
+    for first in range(0, count if length else 0, step):
+        for column in range(0, length, BLOCK):
+            yield range(first, min(first + step, count)), range(column, min(column + BLOCK, length))
+
+
+def blocks_of(candidate: Array, reference: Array) -> Iterator[Block]:
+    ours, theirs = (side.reshape(math.prod(side.shape[:-1]), row_length(side.shape)) for side in (candidate, reference))
+    for rows, columns in cuts(reference.shape):
+        where = slice(rows.start, rows.stop), slice(columns.start, columns.stop)
+        yield Block(ours[where], theirs[where], np.arange(rows.start, rows.stop), columns.start)
+
+
+class RowFigures:
+    def __init__(self) -> None:
+        self._count, self.longest = 0, 0
+        self._totals = [math.inf if metric.of_worst_row else 0.0 for metric in ROW_METRICS]
+        self._states: list[State] = []
+        self._seen: Array = np.zeros(0, bool)
+
+    def add(self, block: Block, length: int, kept: Array | None, agreed: Array | None) -> None:
+        """`kept` is false where a mask leaves an element out. `agreed` marks equal infinities."""
+        ours, theirs = block.candidate.astype(np.float64), block.reference.astype(np.float64)
+        states = []
+        for metric in ROW_METRICS:
+            # An infinity means something to a softmax, and nothing to a cosine.
+            used = kept if agreed is None or math.isinf(metric.neutral) else ~agreed & (True if kept is None else kept)
+            states.append(
+                metric.start(*(x if used is None else np.where(used, x, metric.neutral) for x in (ours, theirs)))
+            )
+        seen = np.ones(len(ours), bool) if kept is None else np.asarray(kept.any(1))
+        if block.column:
+            states = [metric.join(*pair) for metric, *pair in zip(ROW_METRICS, self._states, states, strict=True)]
+            seen |= self._seen
+        self._states, self._seen, self.longest = states, seen, max(self.longest, length)
+        if block.column + ours.shape[1] == length and seen.any():
+            self._count += int(seen.sum())
+            for slot, (metric, state) in enumerate(zip(ROW_METRICS, states, strict=True)):
+                values, total = metric.finish(state)[seen], self._totals[slot]
+                self._totals[slot] = float(values.min(initial=total) if metric.of_worst_row else total + values.sum())
+
+    def result(self) -> dict[str, float]:
+        figures = {
+            metric.figure: total if metric.of_worst_row else total / self._count
+            for metric, total in zip(ROW_METRICS, self._totals if self._count else (), strict=False)
+        }
+        return {name: value for name, value in figures.items() if math.isfinite(value)}

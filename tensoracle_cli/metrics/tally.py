@@ -1,0 +1,173 @@
+"""Each output's verdict over any number of samples, of which only one is held at a time."""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import repeat
+from typing import NamedTuple
+
+import numpy as np
+
+from tensoracle_cli.arrays import Array
+from tensoracle_cli.errors import InputError
+from tensoracle_cli.metrics import streaming
+from tensoracle_cli.metrics.comparison import Accumulator, shape_problem
+from tensoracle_cli.metrics.limits import Limit, Limits
+from tensoracle_cli.metrics.masks import coverage, kept_positions
+from tensoracle_cli.metrics.verdict import Verdict, judge, missing_problem, pair_names, unpaired
+from tensoracle_cli.tensors.stored import StoredTensor
+
+Values = Array | StoredTensor
+
+
+def _no_mask(name: str) -> Array:
+    raise InputError(f"there is no mask {name!r}")
+
+
+def _not_known(mask: str, output: str) -> None:
+    return None
+
+
+class Sample(NamedTuple):
+    name: str | None = None  # None where there is only one.
+    mask: Callable[[str], Array] = _no_mask
+    # Whether a mask's axes are an output's leading ones, by their names. None where nothing tells.
+    shares_axes: Callable[[str, str], bool | None] = _not_known
+
+
+@dataclass
+class _Output:
+    limit: Limit
+    pooled: Accumulator
+    problem: str | None = None
+    worst: tuple[tuple[bool, float], str, Verdict] | None = None
+    failed: list[str] = field(default_factory=list)
+    mask_is_doubtful: bool = False
+
+
+class Tally:
+    def __init__(self, limits: Limits, precision: str | None, *, histogram: bool = True, rows: bool = True) -> None:
+        self._limits, self._precision, self._histogram, self._rows = limits, precision, histogram, rows
+        self._outputs: dict[str, _Output] = {}
+        self.unreferenced: dict[str, str | None] = {}  # An output -> the first sample whose reference lacks it.
+
+    def add(self, candidate: Mapping[str, Values], reference: Mapping[str, Values], sample: Sample) -> None:
+        pairs, where = pair_names(candidate, reference), f" in {sample.name}" if sample.name else ""
+        names = {theirs: theirs if ours is None else ours for theirs, ours in pairs.items()}
+        masks = self._masks({name: reference[theirs].shape for theirs, name in names.items()}, sample)
+        for theirs, ours in pairs.items():
+            output = self._output(names[theirs])
+            if ours is None:
+                output.problem = output.problem or missing_problem(candidate) + where
+            elif problem := shape_problem(candidate[ours].shape, reference[theirs].shape):
+                output.problem = output.problem or problem + where
+            else:
+                self._add(output, candidate[ours], reference[theirs], masks.get(ours), sample.name)
+        for name in (name for name in candidate if name not in pairs.values()):
+            self.unreferenced.setdefault(name, sample.name)
+            values = candidate[name]
+            if isinstance(values, np.ndarray) and has_nonfinite(values, self._limits.of(self._precision, name)):
+                self._output(name).problem = f"it has non-finite values{where}, and no reference"
+
+    def verdicts(self) -> dict[str, Verdict]:
+        return {name: self._verdict(name, output) for name, output in self._outputs.items()}
+
+    def _output(self, name: str) -> _Output:
+        if name not in self._outputs:
+            limit = self._limits.of(self._precision, name)
+            self._outputs[name] = _Output(limit, self._accumulator(limit, is_pooled=True))
+        return self._outputs[name]
+
+    def _accumulator(self, limit: Limit, *, is_pooled: bool) -> Accumulator:
+        rows = True if limit.rows else None if self._rows else False
+        return Accumulator(
+            limit.atol,
+            limit.rtol,
+            histogram=is_pooled and self._histogram,
+            allow_inf=bool(limit.allow_inf),
+            rows=rows,
+            lost_parts=is_pooled and bool(limit),
+        )
+
+    def _masks(self, shapes: Mapping[str, tuple[int, ...]], sample: Sample) -> dict[str, Array]:
+        named = {name: self._limits.of(self._precision, name).mask for name in shapes}
+        found: dict[str, Array] = {}
+        for mask_name in dict.fromkeys(filter(None, named.values())):
+            mask = kept_positions(sample.mask(mask_name), f"the mask {mask_name!r}")
+            outputs = {name: shape for name, shape in shapes.items() if named[name] == mask_name}
+            covered = coverage(mask_name, mask.shape, outputs, partial(sample.shares_axes, mask_name))
+            found |= dict.fromkeys(covered.masked, mask)
+            for name in covered.doubtful:
+                self._output(name).mask_is_doubtful = True
+        return found
+
+    def _add(self, output: _Output, ours: Values, theirs: Values, mask: Array | None, sample: str | None) -> None:
+        _feed(output.pooled, ours, theirs, mask)
+        if sample is None:
+            return
+        _feed(alone := self._accumulator(output.limit, is_pooled=False), ours, theirs, mask)
+        verdict = judge(alone, output.limit)
+        output.failed += [sample] if verdict.problems else []
+        rank = (bool(verdict.problems), verdict.severity)
+        if output.worst is None or rank > output.worst[0]:
+            output.worst = (rank, sample, verdict)
+
+    def _verdict(self, name: str, output: _Output) -> Verdict:
+        if problem := output.problem:
+            return unpaired(problem, output.limit)
+        if name in self.unreferenced:  # Other samples have it, so it was meant to be judged.
+            return unpaired(f"the reference for {self.unreferenced[name]} lacks it", output.limit)
+        pooled = judge(output.pooled, output.limit)
+        pooled = replace(pooled, notes=tuple(_notes(name, output, pooled)))
+        if output.worst is None:
+            return pooled
+        _, sample, alone = output.worst
+        pooled = replace(pooled, worst_sample=sample, of_worst_sample=alone, failed_samples=tuple(output.failed))
+        if not (output.limit.per_sample and alone.problems):
+            return pooled
+        others = f" (and {len(output.failed) - 1} more)" if len(output.failed) > 1 else ""
+        problems = tuple(f"in {sample}{others}, {problem}" for problem in alone.problems)
+        return replace(pooled, problems=problems, would_pass=alone.would_pass)
+
+
+def _notes(name: str, output: _Output, verdict: Verdict) -> Iterator[str]:
+    if output.mask_is_doubtful:
+        yield (
+            "it was left unmasked, as the mask would cover its last axis, which may have that size by chance; "
+            f"to mask it, give `compare` --mask {name}=FILE"
+        )
+    lost_parts = output.pooled.lost_parts
+    if verdict.passed and lost_parts and (note := lost_parts.note(output.limit)):
+        yield note
+
+
+def has_nonfinite(values: Array, limit: Limit) -> bool:
+    """An infinity that the limit allows does not count."""
+    return bool((np.isnan(values) if limit.allow_inf else ~np.isfinite(values)).any())
+
+
+def _feed(accumulator: Accumulator, ours: Values, theirs: Values, mask: Array | None) -> None:
+    if isinstance(ours, StoredTensor) and isinstance(theirs, StoredTensor):
+        streaming.accumulate(accumulator, ours, theirs, mask)
+    else:
+        ours, theirs = (side.load() if isinstance(side, StoredTensor) else side for side in (ours, theirs))
+        accumulator.add_arrays(ours, theirs, mask)
+
+
+def tally(
+    candidates: Iterable[Mapping[str, Values]],
+    references: Iterable[Mapping[str, Values]],
+    limits: Limits | None = None,
+    precision: str | None = None,
+    samples: Collection[Sample] | None = None,
+) -> dict[str, Verdict]:
+    """With no limits, just the figures of the whole arrays, in which equal infinities agree."""
+    found = (
+        Tally(Limits(flags=Limit(allow_inf=True)), precision, rows=False)
+        if limits is None
+        else Tally(limits, precision)
+    )
+    pairs = zip(candidates, references, strict=True)
+    for (candidate, reference), sample in zip(pairs, samples or repeat(Sample()), strict=False):
+        found.add(candidate, reference, sample)
+    return found.verdicts()

@@ -1,0 +1,39 @@
+"""Everything that is chosen for a plan. A cache hit reads it, so it imports neither NumPy nor TensorRT."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from tensoracle_cli.declaration import BuilderSettings, InputShape, ValueRange
+from tensoracle_cli.ir.precision import AnyPrecision, Float
+from tensoracle_cli.quantization.policy import Policy, Rule
+
+
+@dataclass(frozen=True)
+class BuildConfig:
+    """The only way in which a choice reaches the passes, the builder and the cache's key."""
+
+    precision: AnyPrecision | None = None  # None takes the network as it comes.
+    policy: Policy = field(default_factory=Policy)
+    keep: tuple[Rule, ...] = ()  # These come after the policy's rules.
+    scales: tuple[Path, ...] = ()  # These come after any scales among the source's weights.
+    accumulate: Float = Float.FP32  # What fp16 matmuls sum in.
+    widen: bool = False  # Take a narrow ONNX file to fp32 first, even for the precision that it has.
+    shapes: Mapping[str, InputShape] = field(default_factory=dict)  # By an input's name, or a glob.
+    values: Mapping[str, ValueRange] = field(default_factory=dict)
+    builder: BuilderSettings | None = None  # None takes the source's own.
+
+    @property
+    def rules(self) -> tuple[Rule, ...]:
+        return (*self.policy.rules, *self.keep)
+
+    @property
+    def keeps_layers(self) -> bool:
+        return bool(self.keep or self.policy.path)
+
+    def at(self, precision: AnyPrecision | None) -> "BuildConfig":
+        return replace(self, precision=precision)
+
+    def keeping(self, rules: Sequence[Rule]) -> "BuildConfig":
+        """This config with further rules. Its policy is then only a part of a new one."""
+        return replace(self, policy=Policy(), keep=(*self.rules, *rules)) if rules else self

@@ -1,0 +1,102 @@
+"""What a plan will be, once the source has been read: its identity in the cache, and then the plan itself."""
+
+from collections import Counter
+from dataclasses import asdict
+
+from tensoracle_cli.cache import digest
+from tensoracle_cli.cache.manifest import Json, Manifest
+from tensoracle_cli.declaration import ValueRange
+from tensoracle_cli.engine.building import (
+    BuilderOptions,
+    build_plan,
+    require_buildable,
+    require_whole_jumps,
+    way_round_a_crash,
+)
+from tensoracle_cli.model import memory_estimate
+from tensoracle_cli.model.shapes import values_from_data
+from tensoracle_cli.network import fingerprint
+from tensoracle_cli.passes.attention.buildable import with_buildable_attention
+from tensoracle_cli.plans.requests import PlanRequest, changed_underway
+from tensoracle_cli.process import progress
+from tensoracle_cli.samples.samples import Samples
+
+
+class Blueprint:
+    def __init__(self, request: PlanRequest, asked: Json) -> None:
+        """`asked` is the request's record, from before the source was read."""
+        self._request = request
+        self._variant = variant = request.variant()
+        self._graph = with_buildable_attention(variant.graph)
+        definition = variant.definition
+        source = request.source
+        request.target.require(variant.needs)
+        require_buildable(variant.graph, request.target)
+        self.reading = definition.reading
+        self.warnings = variant.warnings
+        if request.record() != asked or self.reading.files_changed():
+            raise changed_underway()
+        ranges = {name: each for name, each in variant.config.values.items() if name in variant.graph.inputs}
+        unranged = [name for name in definition.shape_inputs if name not in ranges]
+        values = values_from_data(definition.graph, unranged, request.samples or Samples())
+        ranges |= {name: ValueRange(*[tuple(each)] * 3) for name, each in values.items()}
+        self._options = BuilderOptions(variant.shapes.profile, ranges, variant.builder.optimization_level)
+        reads = self.reading.described(source.path, (*source.weights, *variant.config.scales)) if source else []
+        outcome = {
+            "target": request.target.record(variant.needs),
+            "network": definition.digest,
+            "by_passes": variant.placement is not None,
+            "reads": reads,
+            "doubt": self.reading.doubt,
+            "file_names": request.files if any(read["kind"] != "presence" for read in reads) else None,
+            "data_shapes": variant.shapes.from_data,
+            "data_values": values,
+            "optimization_level": variant.builder.optimization_level,
+        }
+        self.record = {"request": asked, "outcome": outcome}
+        is_whole = fingerprint.is_whole(variant.graph)
+        # A layer that cannot be read may hold anything, so only the request and a sure record of reads vouch for it.
+        self.is_reusable = is_whole or not self.reading.doubt
+        self.identity: Json = {"request": asked} if source is None else self._fingerprinted(asked)
+        if source and not is_whole:
+            self.identity["unread"] = digest.of_json([request.explicit(asked), sorted(self.reading.observed.items())])
+
+    def _fingerprinted(self, asked: Json) -> Json:
+        graph, definition = self._graph, self._variant.definition
+        values = definition.digest if graph is definition.graph else fingerprint.of_values(graph)
+        return {
+            "network": digest.of_json([values, fingerprint.of_names(graph), definition.digest_of_the_rest]),
+            "precision": str(self._variant.precision),
+            "builder": digest.of_json(asdict(self._options)),
+            "library": asked["library"],
+            "tf32_override": asked["tf32_override"],
+            **({"plugins": asked["plugins"]} if "plugins" in asked else {}),
+        }
+
+    def build(self) -> tuple[Manifest, memoryview]:
+        request, variant, graph = self._request, self._variant, self._graph
+        doing = f"building the {variant.precision} plan of {request.name}"
+        memory_estimate.require_for_build(graph, doing)
+        with progress.step(doing, in_tensorrt=True, hint=way_round_a_crash(graph)):
+            made, sms = variant.definition.network_for(graph), self.record["outcome"]["target"]["sms"]
+            with made.network.reservations.filled(made.graph):
+                plan = build_plan(made.network, self._options, request.target, sms)
+        if graph.has_control_flow:
+            require_whole_jumps(plan)
+        return self.manifest_of(plan, self.record["outcome"]["target"]), plan
+
+    def manifest_of(self, plan: bytes | memoryview, target: Json) -> Manifest:
+        request, variant, graph = self._request, self._variant, self._graph
+        return Manifest(
+            record=self.record | {"outcome": self.record["outcome"] | {"target": target}},
+            name=request.name,
+            files=request.files,
+            precision=str(variant.precision),
+            io=graph.io,
+            profile=variant.shapes.profile,
+            layers=dict(Counter(node.kind for node in graph.nodes).most_common()),
+            warnings=self.warnings,
+            plan_bytes=len(plan),
+            plan_digest=digest.of_bytes(plan),
+            identity=self.identity,
+        )

@@ -1,0 +1,124 @@
+"""A variant as an ONNX file that TensorRT's parser has taken back."""
+
+import shlex
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx_ir as ir
+
+from tensoracle_cli.declaration import format_shape
+from tensoracle_cli.errors import BuildError, TensoracleError
+from tensoracle_cli.export.writer import as_onnx
+from tensoracle_cli.files import move_into_place, require_writable, unwritable
+from tensoracle_cli.model.definition import Definition
+from tensoracle_cli.model.variant import Variant
+from tensoracle_cli.network import library
+from tensoracle_cli.network.definition import Network
+from tensoracle_cli.passes.attention.buildable import with_buildable_attention
+from tensoracle_cli.process import progress
+from tensoracle_cli.sources.onnx import parsing
+
+EXTERNAL_FROM_BYTES = (1 << 31) - (64 << 20)  # Protobuf's limit, less room for the nodes.
+
+
+@dataclass(frozen=True)
+class Exported:
+    path: Path
+    data: Path | None  # The weights, where they do not fit in the file.
+    precision: str
+    opset: int
+    uses_nvidia_operators: bool
+    bytes: int
+    trtexec: str
+
+
+def export(variant: Variant, path: Path, opset: int | None = None) -> Exported:
+    definition = variant.definition
+    with progress.step(f"writing {path.name}"):
+        graph = with_buildable_attention(variant.graph) if (opset or 0) >= 23 else variant.graph
+        written = as_onnx(graph, Path(definition.name).stem, _axis_names(definition), opset)
+        weights = sum(value.const_value.nbytes for value in written.graph.initializers.values() if value.const_value)
+        files = [path.with_name(f"{path.name}.data"), path] if weights >= EXTERNAL_FROM_BYTES else [path]
+        for file in files:
+            require_writable(file)
+        size = _save(written, files, variant)
+    imports = written.opset_imports
+    data, line = files[0] if files[1:] else None, _trtexec(variant, path)
+    return Exported(path, data, str(variant.precision), imports[""], len(imports) > 1, size, line)
+
+
+def _save(written: ir.Model, files: list[Path], variant: Variant) -> int:
+    """Write the files under their own names in a folder beside them, since the model holds the name of its data."""
+    path = files[-1]
+    try:
+        with (
+            tempfile.TemporaryDirectory(prefix=".export.", suffix=".partial", dir=path.resolve().parent) as folder,
+            progress.scratch(Path(folder)),
+        ):
+            staged = [Path(folder, file.name) for file in files]
+            ir.save(written, staged[-1], format="protobuf", external_data=files[0].name if files[1:] else None)
+            _require_parsed(staged[-1], variant)
+            size = sum(file.stat().st_size for file in staged)
+            for source, file in zip(staged, files, strict=True):
+                move_into_place(source, file)
+            return size
+    except OSError as error:
+        raise unwritable(path, error) from error
+
+
+def _require_parsed(path: Path, variant: Variant) -> None:
+    """Parse the file with no repair, since that is how the user's own TensorRT will get it."""
+    try:
+        with progress.step(f"reading {path.name} back", in_tensorrt=True):
+            found = parsing.parse(Network(library.current()), parsing.as_it_stands(path))
+    except TensoracleError as error:
+        reason = error.message.replace(str(path), "it")
+        raise BuildError(f"{path.name} was not written, as {reason}", hint="Another --opset may serve.") from error
+    meant, got = (
+        [(name, spec.dtype, len(spec.shape)) for side in (io.inputs, io.outputs) for name, spec in side.items()]
+        for io in (variant.graph.io, found.graph.io)
+    )
+    if meant != got:
+        raise BuildError(f"{path.name} was not written, as TensorRT reads other inputs or outputs from it")
+
+
+def _axis_names(definition: Definition) -> dict[tuple[str, int], str]:
+    """An output's axis has an input's name where it follows that axis through two sets of sizes."""
+    graph, names = definition.graph, dict(definition.graph.dimension_names)
+    for name, spec in graph.io.inputs.items():
+        names = {(name, axis): f"{name}_axis_{axis}" for axis, size in enumerate(spec.shape) if size < 0} | names
+    labels, found = list(dict.fromkeys(names.values())), []
+    for first in (33, 67) if labels else ():
+        sizes = {label: first + 2 * at for at, label in enumerate(labels)}
+        given = {
+            name: tuple(sizes[names[name, axis]] if size < 0 else size for axis, size in enumerate(spec.shape))
+            for name, spec in graph.io.inputs.items()
+        }
+        shapes, by_size = (
+            definition.unchanged_network().shapes_at(given),
+            {size: label for label, size in sizes.items()},
+        )
+        outputs = ((name, axis, size) for name, t in graph.outputs.items() for axis, size in enumerate(shapes[t]))
+        found.append({((name, axis), by_size[size]) for name, axis, size in outputs if size in by_size})
+    return dict(set.intersection(*found) if found else ()) | dict(definition.output_axes) | names
+
+
+def _trtexec(variant: Variant, path: Path) -> str:
+    """The trtexec line for the file. An input that decides a shape gets its values in the place of a shape."""
+    definition = variant.definition
+    graph = definition.graph
+    values = variant.config.values
+    words = ["trtexec", f"--onnx={path}", "--stronglyTyped", "--noTF32", f"--saveEngine={path.with_suffix('.plan')}"]
+    dynamic = [name for name, spec in graph.io.inputs.items() if -1 in spec.shape or name in definition.shape_inputs]
+    for bound in ("min", "opt", "max") if dynamic else ():
+        parts = []
+        for name in dynamic:
+            known = values.get(name) if name in definition.shape_inputs else variant.shapes.profile.get(name)
+            sizes = "x".join(map(str, getattr(known, bound))) if known else format_shape(graph.io.inputs[name].shape)
+            sizes = "?" if name in definition.shape_inputs and not known else sizes
+            parts.append(f"'{name}':{sizes}" if ":" in name else f"{name}:{sizes}")
+        words.append(f"--{bound}Shapes={','.join(parts)}")
+    if (level := variant.builder.optimization_level) != 3:
+        words.append(f"--builderOptimizationLevel={level}")
+    return shlex.join(words)

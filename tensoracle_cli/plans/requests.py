@@ -1,0 +1,142 @@
+"""Which plan is wanted, as far as that is known before the recipe runs. Imports neither NumPy nor TensorRT."""
+
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tensoracle_cli.cache import digest
+from tensoracle_cli.cache.manifest import Json
+from tensoracle_cli.engine.target import Target
+from tensoracle_cli.errors import BuildError, InputError
+from tensoracle_cli.ir.precision import FP32, Float
+from tensoracle_cli.model.config import BuildConfig
+from tensoracle_cli.network.library import installed_version, tf32_override
+from tensoracle_cli.sources.kinds import kind_of
+from tensoracle_cli.sources.source import Source
+from tensoracle_cli.tensors.locate import weight_files
+
+if TYPE_CHECKING:
+    from tensoracle_cli.model.model import LoadedModel
+    from tensoracle_cli.model.variant import Variant
+    from tensoracle_cli.samples.samples import Samples
+
+_SHAPING_PACKAGES = ("numpy", "ml_dtypes", "safetensors", "onnx")
+
+
+@dataclass(frozen=True)
+class PlanRequest:
+    name: str
+    target: Target
+    describe: Callable[[], Json]  # Reads the files afresh each time.
+    files: Json
+    variant: Callable[[], "Variant"]
+    source: Source | None = None  # None for the Python API, where the caller vouches that the request is all there is.
+    samples: "Samples | None" = None
+    config: BuildConfig = field(default_factory=BuildConfig)
+    is_read: bool = False  # The recipe has run already.
+
+    def record(self) -> Json:
+        library = {"name": self.target.library.name, "version": self.target.library.version}
+        library |= {"cuda": "12"} if self.target.library.cuda == 12 else {}  # Another build of the same version.
+        return self.describe() | {"library": library, "tf32_override": tf32_override(), "shaping": _own_code()}
+
+    def explicit(self, record: Json) -> Json:
+        """The record, which has only the files' contents, with all else that a recipe is given or may import."""
+        scales = self.config.scales
+        paths = [*self.source.weights, *scales, *self.source.files(scales)] if self.source else []
+        return {
+            "request": record,
+            # The record does not tell these apart, and a narrow ONNX file does.
+            "as_written": self.config.precision is None,
+            "widened": self.config.widen,
+            "paths": [os.getcwd(), *(str(path.absolute()) for path in paths)],
+            "versions": [sys.version, *map(installed_version, _SHAPING_PACKAGES)],
+        }
+
+    def fits_data(self, outcome: Json, inputs: list[str]) -> bool:
+        """Whether the samples give the shapes and values that an earlier plan took from its own."""
+        shapes = outcome["data_shapes"]
+        values = outcome["data_values"]
+        data = self.samples
+        if not data:
+            return not (shapes or values)
+        try:
+            same_shapes = all(str(data.span(name, inputs)) == shape for name, shape in shapes.items())
+            return same_shapes and all(data.first_values(name, inputs) == value for name, value in values.items())
+        except InputError:
+            return False
+
+
+@cache
+def _own_code() -> str:
+    package = Path(__file__).parent.parent
+    sources = sorted(
+        os.path.join(at, name) for at, _, names in os.walk(package) for name in names if name[-3:] == ".py"
+    )
+    return digest.of_json([digest.of_bytes(Path(source).read_bytes()) for source in sources])
+
+
+def request_for(source: Source, target: Target, config: BuildConfig, samples: "Samples | None" = None) -> PlanRequest:
+    """Ask for the plan of a source. It is read only where the cache has no shortcut for it."""
+    target.require([config.precision or FP32])
+    source.files(config.scales)
+
+    def variant() -> "Variant":
+        from tensoracle_cli.model.model import LoadedModel
+        from tensoracle_cli.samples.samples import Samples
+
+        return LoadedModel(source, target, samples or Samples()).at(config)
+
+    policy = config.policy.path if config.precision not in (None, FP32) else None
+    names = {
+        "source": source.path.name,
+        "weights": [file.name for path in (*source.weights, *config.scales) for file in weight_files(path)],
+        "policy": policy and policy.name,
+    }
+    describe = partial(_describe, source, config)
+    return PlanRequest(source.path.name, target, describe, names, variant, source, samples, config)
+
+
+def _describe(source: Source, config: BuildConfig) -> Json:
+    """The part of a plan's record that the user gives. At fp32, rules and the accumulator change nothing."""
+    arguments = [weight_files(path) for path in (*source.weights, *config.scales)]
+    is_narrow = config.precision not in (None, FP32)
+    policy = config.policy
+    described: Json = {
+        "source": kind_of(source).identity(source),
+        "weights": digest.of_files(file for files in arguments for file in files),
+        "weights_per_argument": [len(files) for files in arguments],
+        "precision": str(config.precision or FP32),
+        "policy": None,
+        "keep": list(map(str, config.keep)) if is_narrow else [],
+        "accumulate": str(config.accumulate if is_narrow else Float.FP32),
+        "set": dict(sorted(source.settings.items())),
+        "shapes": {name: str(shape) for name, shape in sorted(config.shapes.items())},
+        "values": {name: str(values) for name, values in sorted(config.values.items())},
+    }
+    if is_narrow and policy.path:
+        described["policy"] = digest.of_json(
+            [list(map(str, policy.rules)), str(policy.precision), str(policy.made_for)]
+        )
+    if source.plugins:
+        described["plugins"] = digest.of_files(source.plugins)
+    if config.builder:
+        described["optimization_level"] = config.builder.optimization_level
+    return described
+
+
+def request_for_variant(model: "LoadedModel", variant: "Variant") -> PlanRequest:
+    """Ask for the plan of a source that has been read already. Only a plan of that very network will do."""
+    request = request_for(model.source, model.target, variant.config, model.samples)
+    files = model.source.files(variant.config.scales)
+    if digest.of_files(files) != list(map(model.file_digests.get, files)):
+        raise changed_underway()
+    return replace(request, variant=lambda: variant, is_read=True)
+
+
+def changed_underway() -> BuildError:
+    return BuildError("a file changed while the recipe was reading it, so nothing was built", hint="Run it again.")

@@ -1,0 +1,114 @@
+"""How all work reports its progress. Each count is also a point at which a time limit may cancel the work.
+
+With nobody watching, as in the Python API, none of this has any effect.
+"""
+
+import itertools
+import os
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+from tensoracle_cli.process.status import StatusFile
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Watchers:
+    """Who follows the work that runs inside a `watched` block."""
+
+    status_file: StatusFile | None = None  # For the supervisor.
+    draw: Callable[[str, int, int], None] | None = None  # For a terminal.
+    check: Callable[[], None] | None = None  # Raises to cancel the work.
+
+    def count(self, task: str, done: int, total: int, *, has_bar: bool = True) -> None:
+        """Report that a task has advanced. It is over when `done` reaches `total`."""
+        if self.status_file:
+            self.status_file.count(task, done, total)
+        if self.draw and has_bar:
+            self.draw(task, done, total)
+        if self.check and done < total:
+            self.check()
+
+
+_WATCHERS = ContextVar("watchers", default=Watchers())  # noqa: B039 (it is immutable)
+
+
+def watchers() -> Watchers:
+    """The watchers of this thread's work. Another thread must be handed them."""
+    return _WATCHERS.get()
+
+
+@contextmanager
+def watched(**added: Any) -> Iterator[None]:
+    """Set some fields of `Watchers` for the length of the block."""
+    token = _WATCHERS.set(replace(watchers(), **added))
+    try:
+        yield
+    finally:
+        _WATCHERS.reset(token)
+
+
+@contextmanager
+def counting(task: str, total: int, *, has_bar: bool = True) -> Iterator[Callable[[], None]]:
+    """Give a function to call after each step of a task. `total` may be an estimate."""
+    report = partial(watchers().count, task, total=total, has_bar=has_bar)
+    done = itertools.count(1)
+    try:
+        report(0)
+        yield lambda: report(min(next(done), total - 1))
+    finally:
+        report(total)
+
+
+def counted(task: str, items: Iterable[T], total: int, *, has_bar: bool = True) -> Iterator[T]:
+    """Give the items, and count each as a step of a task."""
+    with counting(task, total, has_bar=has_bar) as advance:
+        for item in items:
+            yield item
+            advance()
+
+
+def step(doing: str, *, in_tensorrt: bool = False, hint: str | None = None) -> AbstractContextManager[None]:
+    """Name the work in the block. `doing` completes "crashed while", and `hint` is the way round such a crash."""
+    return _listed("steps", {"doing": doing, "in_tensorrt": in_tensorrt, "hint": hint})
+
+
+def part(name: str) -> AbstractContextManager[None]:
+    """Mark work that the command can do without. After a crash in it the command starts again, and this raises."""
+    status_file = watchers().status_file
+    if status_file and name in status_file.crashed:
+        raise status_file.crashed[name]
+    return _listed("parts", name)
+
+
+def scratch(path: Path) -> AbstractContextManager[None]:
+    """Mark a file or folder that must go if the process is killed inside the block."""
+    return _listed("scratch", os.path.abspath(path))
+
+
+def taking_ctrl_c() -> AbstractContextManager[None]:
+    """Have a first Ctrl-C passed on to this process, which is to finish by itself."""
+    return _listed("takes_ctrl_c", True)
+
+
+@contextmanager
+def _listed(list_name: str, item: object) -> Iterator[None]:
+    """Keep an item in one of the lists of `Status` for the length of the block."""
+    status_file = watchers().status_file
+    if status_file is None:
+        yield
+        return
+    items = getattr(status_file.status, list_name)
+    items.append(item)
+    status_file.write()
+    try:
+        yield
+    finally:
+        items.remove(item)
+        status_file.write()

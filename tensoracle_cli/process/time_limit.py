@@ -1,0 +1,49 @@
+"""A time limit on a search, which then stops and keeps its best."""
+
+import math
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from tensoracle_cli.process import progress
+
+
+class OutOfTime(BaseException):
+    """Like KeyboardInterrupt, it is no fault of the work that it passes through."""
+
+
+class TimeLimit:
+    """Cancels a search at a time, or at a first Ctrl-C. The time counts from when this is made."""
+
+    def __init__(self, seconds: float | None) -> None:
+        self._end = math.inf if seconds is None else time.monotonic() + seconds
+        self.is_interrupted = False
+        self.has_stopped = False
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """End the block early, at the first report of progress after the limit."""
+        is_main = threading.current_thread() is threading.main_thread()
+        before = signal.getsignal(signal.SIGINT) if is_main else signal.SIG_IGN
+        if before != signal.SIG_IGN:
+            signal.signal(signal.SIGINT, lambda *_: self._interrupt(before is signal.default_int_handler))
+        try:
+            with progress.taking_ctrl_c(), progress.watched(check=self._check):
+                yield
+        except OutOfTime:
+            self.has_stopped = True
+        finally:
+            if before != signal.SIG_IGN:
+                signal.signal(signal.SIGINT, before)
+
+    def _check(self) -> None:
+        if self.is_interrupted or time.monotonic() >= self._end:
+            raise OutOfTime
+
+    def _interrupt(self, is_alone: bool) -> None:
+        """Under a supervisor one Ctrl-C may come twice, and it is the supervisor that acts on a second."""
+        if self.is_interrupted and is_alone:
+            raise KeyboardInterrupt
+        self.is_interrupted = True

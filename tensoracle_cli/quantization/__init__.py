@@ -1,0 +1,1 @@
+"""Giving a graph a precision: formats, placement, policies, scales, calibration and fitting."""

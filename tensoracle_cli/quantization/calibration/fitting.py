@@ -1,0 +1,128 @@
+"""Fitting to one format the products that read one activation. They share its smoothing and its scale."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tensoracle_cli.arrays import Array
+from tensoracle_cli.dtypes import largest_code
+from tensoracle_cli.ir import grids
+from tensoracle_cli.ir.precision import Calibration, Format
+from tensoracle_cli.ir.rounding import quantize, round_to, scale_for
+from tensoracle_cli.quantization.calibration import gptq, smoothing
+from tensoracle_cli.quantization.calibration.statistics import Statistics
+from tensoracle_cli.quantization.fitted import Rounded
+from tensoracle_cli.quantization.inputs import rounded_input
+
+_SHRINKS = (1.0, 0.95, 0.9, 0.85, 0.8, 0.75, 0.7)
+_FEWEST_JUDGES = 4  # Rows.
+_MOST_JUDGED = 2048  # Output channels of a layer.
+_WORTH_SMOOTHING = 0.98  # It adds a layer, so it must gain more than chance would.
+
+
+@dataclass(frozen=True)
+class Fit:
+    """One layer's fit. Its errors are relative L2 on the rows that were held out, or None with too few."""
+
+    rounded: Rounded
+    factors: Array | None
+    input_peak: float  # After the factors.
+    exponent: float | None
+    is_compensated: bool
+    plain_error: float | None
+    error: float | None
+
+
+def input_scale(format: Format, peak: float) -> Array:
+    """The stored scale for an input with this peak. Under nvfp4 it is the scale of the blocks' scales."""
+    over = largest_code(format.blocks.scales) if format.blocks else 1
+    return scale_for(np.array([peak / over]), format.codes or "")
+
+
+def fit(format: Format, layers: Sequence[Array], seen: Statistics, peak: float, *, are_matmuls: bool) -> list[Fit]:
+    """`layers` has each one's weights, N x K. `peak` is the largest magnitude in their input."""
+    plain = _Trial(format, seen, peak, None, are_matmuls)
+    if len(seen.held_out) < _FEWEST_JUDGES:
+        return [Fit(plain.nearest(weights), None, peak, None, False, None, None) for weights in layers]
+    judged = [weights[_judged(weights)] for weights in layers]
+    exact = [seen.held_out @ weights.T for weights in judged]
+
+    def errors_of(trial: _Trial) -> Array:
+        return np.array([trial.error(trial.nearest(weights), y) for weights, y in zip(judged, exact, strict=True)])
+
+    trial, exponent, errors = plain, None, errors_of(plain)
+    plain_errors, to_beat = errors, _WORTH_SMOOTHING * np.linalg.norm(errors)
+    weight_peaks = np.max([np.abs(weights).max(0) for weights in layers], axis=0)
+    # Smoothing brings every loud channel up to a stored scale's limit. From few rows, other data would be clipped.
+    knows_peaks = format.calibration is not Calibration.NEEDED or seen.count >= len(seen.peaks)
+    for tried in smoothing.EXPONENTS if format.smooths and are_matmuls and knows_peaks else ():
+        factors = smoothing.factors_for(seen.peaks, weight_peaks, tried)
+        other = _Trial(format, seen, float((seen.peaks * factors).max()), factors, are_matmuls)
+        found = errors_of(other)
+        if np.linalg.norm(found) < to_beat and (found <= plain_errors).all():
+            trial, exponent, errors, to_beat = other, tried, found, np.linalg.norm(found)
+
+    fits = []
+    for weights, rounded, y, nearest, before in zip(
+        layers, trial.compensated(layers), exact, errors, plain_errors, strict=True
+    ):
+        error = trial.error(Rounded(*(part[_judged(weights)] for part in rounded)), y)
+        gains = bool(error < nearest)
+        rounded, error = (rounded, error) if gains else (trial.nearest(weights), nearest)
+        fits.append(Fit(rounded, trial.factors, trial.peak, exponent, gains, float(before), float(error)))
+    return fits
+
+
+def _judged(weights: Array) -> slice:
+    return slice(None, None, -(-len(weights) // _MOST_JUDGED))
+
+
+class _Trial:
+    """The format under one choice of factors. Its methods take the weights as the user wrote them."""
+
+    def __init__(self, format: Format, seen: Statistics, peak: float, factors: Array | None, has_rows: bool) -> None:
+        self.factors, self.peak = factors, peak
+        self._format, self._codes, self._seen = format, format.codes or "", seen
+        self._depth = format.padded(len(seen.peaks))
+        x = seen.held_out if factors is None else seen.held_out * factors
+        scale = None if format.calibration is Calibration.NONE else input_scale(format, peak).item()
+        self._x = rounded_input(grids.padded(x, self._depth), format, scale, has_rows=has_rows)
+
+    def error(self, rounded: Rounded, exact: Array) -> float:
+        found = self._x @ grids.over_blocks(rounded.codes, rounded.scales, np.multiply).T
+        wrong, size = (np.linalg.norm(each.astype(np.float64)) for each in (found - exact, exact))
+        return float(wrong / (size or 1))
+
+    def _smoothed(self, weights: Array) -> Array:
+        return grids.padded(weights if self.factors is None else weights / self.factors, self._depth)
+
+    def _scales(self, weights: Array, shrinks: Sequence[float] = (1.0,)) -> list[Array]:
+        """The weights' scales under each shrink. bf16 holds them, so the codes mean the same in any float."""
+        peaks, blocks = grids.block_peaks(weights, self._format.block(weights.shape[1])), self._format.blocks
+        if blocks is None:
+            return [round_to(scale_for(peaks * (1 + 2**-8), self._codes), "bfloat16")]
+        whole = peaks / largest_code(self._codes)
+        outer = grids.outer_scale(whole, blocks.scales)
+        return [round_to(grids.storable(whole * shrink, blocks.scales, outer), "bfloat16") for shrink in shrinks]
+
+    def nearest(self, weights: Array) -> Rounded:
+        weights = self._smoothed(weights)
+        (scales,) = self._scales(weights)
+        return Rounded(quantize(grids.over_blocks(weights, scales, np.divide), self._codes), scales)
+
+    def compensated(self, layers: Sequence[Array]) -> list[Rounded]:
+        hessian = np.pad(
+            self._seen.hessian, (0, self._depth - len(self._seen.hessian))
+        )  # A copy, for all that follows.
+        if self.factors is not None:
+            hessian *= (factors := grids.padded(self.factors, self._depth))
+            hessian *= factors[:, None]
+        if gptq.damped(hessian) is None:
+            return list(map(self.nearest, layers))
+        weights = self._smoothed(np.concatenate(layers) if layers[1:] else layers[0])
+        scales, *shrunk = self._scales(weights, _SHRINKS)
+        scales = gptq.best_scales(weights, [scales, *shrunk], hessian, self._codes) if shrunk else scales
+        codes = gptq.compensated_codes(weights, scales, *gptq.factored(hessian), self._codes)
+        starts = np.cumsum([len(each) for each in layers[:-1]], dtype=int)
+        return list(map(Rounded, np.split(codes, starts), np.split(scales, starts)))

@@ -1,0 +1,79 @@
+"""Rounding weights so that their errors cancel on the data: GPTQ (Frantar and others, 2022)."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from tensoracle_cli.arrays import Array, carrier
+from tensoracle_cli.ir.grids import over_blocks, row_runs
+from tensoracle_cli.ir.rounding import quantize
+
+_DAMPING = 0.1  # Of the mean diagonal. It also makes the matrix definite, however few the rows were.
+_COLUMNS_AT_ONCE = 64
+_FACTORED_AT_ONCE = 256
+
+
+def damped(hessian: Array) -> Array | None:
+    """X^T X with a mean diagonal near 1, in place. None where the data was all zeros, or too large to square."""
+    mean = np.diag(hessian).mean(dtype=np.float64)
+    if not np.finfo(np.float32).tiny < mean < np.inf:
+        return None
+    hessian /= np.float32(mean)
+    hessian[np.diag_indices_from(hessian)] += _DAMPING
+    return hessian
+
+
+def best_scales(weights: Array, candidates: Sequence[Array], hessian: Array, dtype: str) -> Array:
+    """For each block, the candidate whose plain rounding errs least on the data."""
+    blocks = candidates[0].shape[1]
+    size, best = weights.shape[1] // blocks, np.empty_like(candidates[0])
+    own = hessian.reshape(blocks, size, blocks, size)[range(blocks), :, range(blocks)]
+
+    def damage(some: Array, scales: Array) -> Array:
+        rounded = over_blocks(quantize(over_blocks(some, scales, np.divide), dtype), scales, np.multiply)
+        errors = (some - rounded).reshape(len(some), blocks, size).swapaxes(0, 1)
+        return np.einsum("bni,bni->nb", errors @ own, errors)
+
+    for rows in row_runs(weights):
+        tried = [scales[rows] for scales in candidates]
+        best[rows] = np.choose(np.argmin([damage(weights[rows], scales) for scales in tried], axis=0), tried)
+    return best
+
+
+def factored(hessian: Array) -> tuple[Array, Array]:
+    """The order of the columns, busiest first; and at [k, i], how much of column i's error column k takes.
+
+    With X^T X = U U^T and U upper triangular, column k of (errors U) depends on no later column, and is brought as
+    near to zero as the codes allow. That is GPTQ's result, with one factorization and no inverse. It is done in
+    blocks and in place, since NumPy's own would hold the whole matrix three times in float64.
+    """
+    order = np.argsort(-np.diag(hessian), kind="stable")
+    _permute(hessian, order)
+    for stop in range(len(order), 0, -_FACTORED_AT_ONCE):
+        some = slice(max(0, stop - _FACTORED_AT_ONCE), stop)  # These rows of U^T.
+        rows = hessian[some, :stop] - hessian[stop:, some].T @ hessian[stop:, :stop]
+        upper = np.linalg.cholesky(rows[::-1, some][:, ::-1].astype(np.float64))[::-1, ::-1]
+        hessian[some, :stop] = np.linalg.inv(upper).astype(np.float32) @ rows
+    hessian /= np.diag(hessian).copy()[:, None]
+    return order, hessian
+
+
+def _permute(matrix: Array, order: Array) -> None:
+    for rows in row_runs(matrix):
+        matrix[rows] = matrix[rows][:, order]
+    for columns in row_runs(matrix):
+        matrix[:, columns] = matrix[order, columns]
+
+
+def compensated_codes(weights: Array, scales: Array, order: Array, shares: Array, dtype: str) -> Array:
+    """Each column makes up for the errors of those that were rounded before it."""
+    steps, block = np.ascontiguousarray(scales.T), len(order) // scales.shape[1]
+    errors = weights.T[order]  # Each row is a column of weights until it has been rounded.
+    codes = np.empty(errors.shape, carrier(dtype))
+    for start in range(0, len(order), _COLUMNS_AT_ONCE):
+        some = slice(start, start + _COLUMNS_AT_ONCE)
+        for k, target in enumerate(errors[some] + shares[some, :start] @ errors[:start], start):
+            step = steps[order[k] // block]
+            codes[order[k]] = rounded = quantize((target + shares[k, start:k] @ errors[start:k]) / step, dtype)
+            errors[k] -= rounded * step
+    return codes.T

@@ -1,0 +1,68 @@
+"""Handing the products with weights to their formats, and joining the matmuls that read one tensor.
+
+TensorRT would join those itself, as query, key and value are, but into a layout that takes int8 four times as long.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from tensoracle_cli.ir.graph import Graph
+from tensoracle_cli.ir.precision import Float
+from tensoracle_cli.ir.products import Product, products_of
+from tensoracle_cli.ir.rewriter import Builder, Rewriter
+from tensoracle_cli.quantization.placement import Placement
+from tensoracle_cli.quantization.scales import LayerScales
+from tensoracle_cli.quantization.site import Site
+
+
+def lower_products(graph: Graph, placement: Placement) -> Graph:
+    rewriter = Rewriter(graph)
+    shared: dict[Hashable, Any] = {}
+    for group in _groups(placement):
+        products, precision = [product for product, _ in group], placement.of(group[0][0].node)
+        builders = [rewriter.at(graph.producer[product.node.outputs[0]]) for product in products]
+        joined = replace(builders[0].node, also_serves=tuple(product.node.index for product in products[1:]))
+        site = Site(rewriter.at(joined), group, precision, shared)
+        y = precision.format.lower(site) if precision.format else site.multiply(site.x, site.weights_as_they_are())
+        for build, product, part in zip(builders, products, _parts(builders, products, y), strict=True):
+            rewriter.substitute(build.node, _as_written(build, product, part))
+    return rewriter.finish()
+
+
+def _groups(placement: Placement) -> Iterator[list[tuple[Product, LayerScales]]]:
+    groups = defaultdict(list)
+    for product in products_of(placement.simplified).values():
+        precision, scales = placement.of(product.node), placement.scales.get(product.node, LayerScales())
+        key: Hashable = product.node
+        if product.is_matmul and product.width and not product.obstacle and not precision.is_as_released:
+            key = (product.reading, precision, scales.input, scales.weights is None, scales.smoothing)
+        if precision.format or precision.floats is not Float.FP32:
+            groups[key].append((product, scales))
+    return (group for group in groups.values() if len(group) > 1 or placement.of(group[0][0].node).format)
+
+
+def _parts(builders: list[Builder], products: list[Product], y: int) -> Iterator[int]:
+    if len(products) == 1:
+        yield y
+        return
+    axis, start = len(builders[0].shape(y)) - 1, 0
+    unit = math.gcd(*(product.width for product in products))
+    leading = (0,) * axis
+    # TensorRT would undo the joining if it saw slices of the product itself.
+    y = builders[0].shuffle(y, shape=(*leading, builders[0].shape(y)[-1] // unit, unit)) if unit > 1 else y
+    for build, product in zip(builders, products, strict=True):
+        part = build.slice("part", y, axis, start // unit, product.width // unit)
+        yield build.shuffle(part, shape=(*leading, product.width))
+        start += product.width
+
+
+def _as_written(build: Builder, product: Product, y: int) -> int:
+    """The result, with its axes where the user's layer has them."""
+    if not product.is_matmul:
+        return y
+    order, widths = product.layout.result_order, product.layout.widths
+    shape = (*[0] * (len(order) - len(widths)), *widths) if len(widths) > 1 else None
+    return build.shuffle(y, shape=shape, second=order)

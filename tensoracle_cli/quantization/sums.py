@@ -1,0 +1,68 @@
+"""How fp16 matmuls sum. Left alone, an engine sums them in fp16, which doubles a model's error."""
+
+from collections.abc import Callable, Iterable
+
+from tensoracle_cli.ir.graph import Graph, Node
+from tensoracle_cli.ir.operators import MATMULS, PRODUCTS, RESHAPES, Op
+from tensoracle_cli.ir.precision import Float
+from tensoracle_cli.ir.rewriter import Rewriter
+from tensoracle_cli.quantization.placement import Placement
+
+
+def place_sums(graph: Graph, placement: Placement) -> Graph:
+    """With its operands cast up and its result cast down, a matmul keeps its fp16 kernel and sums in fp32.
+
+    Each has casts of its own: where two share one, TensorRT joins them and runs them in fp32. It does that to a
+    convolution too, so those are left alone.
+    """
+    rewriter = Rewriter(graph)
+    for node in graph.nodes:
+        if node.op not in MATMULS or graph.tensors[node.outputs[0]].dtype != "float16":
+            continue
+        if any(map(graph.codes_behind, node.reads)) or _is_attention(graph, node):
+            continue
+        if placement.precision.sums is Float.FP16:
+            rewriter.change(node, sums="float16" if node.op is Op.MATRIX_MULTIPLY else None)
+            continue
+        build = rewriter.at(node)
+        operands = [build.cast("widen", tensor, "float32") for tensor in node.reads]
+        wide = build.add("product", node.op, operands, "float32", build.shape(node.outputs[0]), **node.attrs)
+        rewriter.substitute(node, build.cast("narrow", wide, "float16"), sums="float32")
+    return rewriter.finish()
+
+
+def with_sums_marked(graph: Graph) -> Graph:
+    """A file may hold that form already, as those from `export` do. An engine fuses it just the same."""
+
+    def is_cast_up(tensor: int) -> bool:
+        node = graph.producer.get(tensor)
+        while node and node.op in RESHAPES:
+            node = graph.producer.get(node.reads[0])
+        return node is not None and node.op is Op.CAST and graph.tensors[node.reads[0]].dtype == "float16"
+
+    rewriter = Rewriter(graph)
+    for node in graph.nodes:
+        last = graph.sole_reader(node.outputs[0]) if node.op in MATMULS and all(map(is_cast_up, node.reads)) else None
+        if last and last.op is Op.CAST and graph.tensors[last.outputs[0]].dtype == "float16":
+            rewriter.change(last, sums="float32")
+    return rewriter.finish()
+
+
+def _is_attention(graph: Graph, node: Node) -> bool:
+    """Casts around attention's two products would undo their fusion, and can crash the builder."""
+
+    def readers(layer: Node) -> Iterable[Node]:
+        return (reader for tensor in layer.outputs for reader in graph.consumers[tensor])
+
+    def sources(layer: Node) -> Iterable[Node]:
+        return filter(None, map(graph.producer.get, layer.reads))
+
+    has_weights = not graph.constants.isdisjoint(node.reads)
+    return not has_weights and (_meets_softmax(node, readers) or _meets_softmax(node, sources))
+
+
+def _meets_softmax(node: Node, neighbours: Callable[[Node], Iterable[Node]], steps: int = 6) -> bool:
+    return steps > 0 and any(
+        other.op is Op.SOFTMAX or (other.op not in PRODUCTS and _meets_softmax(other, neighbours, steps - 1))
+        for other in neighbours(node)
+    )

@@ -1,0 +1,164 @@
+"""Input data: which array of which file is for which input."""
+
+import os
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from tensoracle_cli.arrays import Array
+from tensoracle_cli.declaration import EngineIO, InputShape, ValueRange, format_shape
+from tensoracle_cli.dtypes import is_float
+from tensoracle_cli.errors import InputError, listing
+from tensoracle_cli.process.listener import Listener
+from tensoracle_cli.tensors.convert import conform, require_names
+from tensoracle_cli.tensors.folders import list_samples
+from tensoracle_cli.tensors.headers import TensorFile, open_tensors
+from tensoracle_cli.tensors.stored import StoredTensor
+
+Ranges = Mapping[str, ValueRange]
+Batch = list[tuple[str | None, TensorFile]]  # Each file, and the input that the user named for it.
+
+
+@dataclass(frozen=True)
+class Samples:
+    """A sequence of named batches. Only their headers are held."""
+
+    batches: Sequence[Batch] = ()
+    from_samples: bool = False
+    values: Ranges = field(default_factory=dict)  # From --values. The batches must keep within them.
+
+    def __bool__(self) -> bool:
+        return bool(self.batches)
+
+    def files(self) -> tuple[Path, ...]:
+        return tuple(file.path for batch in self.batches for _, file in batch)
+
+    @cached_property
+    def names(self) -> list[str]:
+        return [batch[0][1].path.name for batch in self.batches]
+
+    def select(self, indices: Iterable[int]) -> "Samples":
+        return replace(self, batches=[self.batches[index] for index in indices])
+
+    def load(self, index: int, name: str, inputs: Collection[str]) -> Array:
+        """One input of one batch, as it is stored."""
+        return self._bound(self.batches[index], inputs)[name].load()
+
+    def span(self, name: str, inputs: Collection[str]) -> InputShape:
+        """The narrowest profile that takes this input in every batch.
+
+        The optimum is its shape in the largest batch. The largest size of each axis might fit no batch, as with the
+        prefill and decode steps of a KV cache, and TensorRT refuses an optimum that it cannot run.
+        """
+        batches = [self._bound(batch, inputs) for batch in self.batches]
+        shapes = [tensors[name].shape for tensors in batches]
+        if len(set(map(len, shapes))) > 1:
+            raise InputError(f"the batches give {name!r} different ranks: {listing(map(format_shape, set(shapes)))}")
+        largest = max(batches, key=lambda tensors: sum(tensor.size for tensor in tensors.values()))
+        by_axis = list(zip(*shapes, strict=True))
+        return InputShape(tuple(map(min, by_axis)), largest[name].shape, tuple(map(max, by_axis)))
+
+    def first_values(self, name: str, inputs: Collection[str]) -> list[int]:
+        return self.load(0, name, inputs).reshape(-1).tolist()
+
+    def arrays(self, io: EngineIO, profile: Mapping[str, InputShape]) -> Iterator[dict[str, Array]]:
+        """Give one batch at a time, checked and in the network's types."""
+        for batch in self.batches or [[]]:
+            try:
+                given = {name: tensor.load() for name, tensor in self._bound(batch, io.inputs).items()}
+                fixed = {name: given.pop(name) for name in self.values if name in given and name not in io.inputs}
+                arrays = conform(given, io.inputs, profile)
+                _require_within(arrays | fixed, self.values)
+            except InputError as error:
+                if self.from_samples:
+                    error.message = f"{batch[0][1].path}: {error.message}"
+                raise
+            yield arrays
+
+    def or_generated(
+        self, io: EngineIO, profile: Mapping[str, InputShape], values: Ranges
+    ) -> Iterator[dict[str, Array]]:
+        """The batches, or one of generated data where there are none."""
+        return self.arrays(io, profile) if self else iter([generated(io, profile, values)])
+
+    def _bound(self, batch: Batch, inputs: Collection[str]) -> dict[str, StoredTensor]:
+        """Match a batch's arrays to the inputs by name. It may also have an input that --values has made a constant."""
+        bound: dict[str, StoredTensor] = {}
+        for asked, file in batch:
+            for name, tensor in _offered(asked, file, inputs).items():
+                if name in bound:
+                    raise InputError(f"both {bound[name].path} and {file.path} give the input {name!r}")
+                bound[name] = tensor
+        require_names([name for name in bound if name in inputs or name not in self.values], inputs)
+        return bound
+
+
+def _require_within(arrays: Mapping[str, Array], values: Ranges) -> None:
+    for name, allowed in values.items():
+        if name in arrays and not allowed.admits(given := arrays[name].reshape(-1).tolist()):
+            raise InputError(f"input {name!r} contains {listing(given)}, but --values gives it {allowed}")
+
+
+def open_samples(
+    inputs: Sequence[str], samples: Path | None = None, listener: Listener | None = None, values: Ranges | None = None
+) -> Samples:
+    if samples is None:
+        named = [(name, open_tensors(path, "input")) for name, path in map(split_name, inputs)]
+        return _announced(Samples([named] if named else [], values=values or {}), listener)
+    if inputs:
+        raise InputError("give --input or --samples, not both")
+    paths, unused = list_samples(samples)
+    if unused and listener:
+        listener.warn(unused)
+    batches: list[Batch] = [[(None, open_tensors(path, "input").unloaded("input"))] for path in paths]
+    return _announced(Samples(batches, from_samples=True, values=values or {}), listener)
+
+
+def _announced(data: Samples, listener: Listener | None) -> Samples:
+    for warning in (file.unreadable for batch in data.batches for asked, file in batch if asked is None):
+        if warning and listener:
+            listener.warn(warning)
+    return data
+
+
+def generated(io: EngineIO, profile: Mapping[str, InputShape], values: Ranges | None = None) -> dict[str, Array]:
+    """Seeded stand-in data. Integers are ones, which suit ids and masks alike."""
+    random = np.random.default_rng(0)
+    given = {
+        name: random.uniform(-1, 1, profile[name].opt) if is_float(spec.dtype) else np.ones(profile[name].opt, np.int8)
+        for name, spec in io.inputs.items()
+    }
+    given |= {name: np.reshape(each.opt, profile[name].opt) for name, each in (values or {}).items() if name in given}
+    return conform(given, io.inputs, profile)
+
+
+GENERATED = "no --input was given, so the data is generated: floats uniform in [-1, 1], integers 1"
+
+
+def split_name(text: str) -> tuple[str | None, Path]:
+    """FILE or NAME=FILE, where either may have a = in it."""
+    splits = [(text[:at], text[at + 1 :]) for at, letter in enumerate(text) if letter == "="]
+    if os.path.exists(text) or not splits:
+        return None, Path(text)
+    name, file = next((split for split in splits if os.path.exists(os.path.expanduser(split[1]))), splits[0])
+    return name, Path(os.path.expanduser(file))
+
+
+def _offered(asked: str | None, file: TensorFile, inputs: Collection[str]) -> Mapping[str, StoredTensor]:
+    file = file.without_unreadable(inputs if asked is None else [asked])
+    only = next(iter(file.tensors.values())) if len(file.tensors) == 1 else None
+    if asked is not None:
+        if (tensor := file.tensors.get(asked, only)) is None:
+            raise InputError(f"{file.path} contains no array {asked!r}", hint=f"It contains: {listing(file.tensors)}.")
+        return {asked: tensor}
+    if only is None or (file.format != "npy" and "arr_0" not in file.tensors) or file.tensors.keys() <= set(inputs):
+        return file.named("input", inputs)
+    if len(inputs) != 1:
+        raise InputError(
+            f"{file.path} does not say which input it is",
+            hint=f"Write NAME=FILE. The inputs are: {listing(inputs, 64)}.",
+        )
+    return {next(iter(inputs)): only}

@@ -1,0 +1,45 @@
+"""The table of the kinds of source. A cache hit reads it, so a reader is imported only when it is opened."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple
+
+from tensoracle_cli.cache import digest
+from tensoracle_cli.sources.source import Source
+
+if TYPE_CHECKING:
+    from tensoracle_cli.network.library import Loaded
+    from tensoracle_cli.sources.reader import SourceReader
+    from tensoracle_cli.tensors.weights import Weights
+
+
+class SourceKind(NamedTuple):
+    matches: Callable[[Source], bool]
+    identity: Callable[[Source], str]  # For the cache's shortcut. It must change whenever the model may have.
+    open: Callable[[Source, "Weights", "Loaded"], "SourceReader"]
+
+
+def _digest_of_file(source: Source) -> str:
+    return digest.of_files([source.path])[0]
+
+
+def _open_onnx(source: Source, _: "Weights", library: "Loaded") -> "SourceReader":
+    from tensoracle_cli.sources.onnx.reader import OnnxReader
+
+    return OnnxReader(source, library)
+
+
+def _open_recipe(source: Source, weights: "Weights", library: "Loaded") -> "SourceReader":
+    from tensoracle_cli.sources.recipe.reader import RecipeReader
+
+    return RecipeReader(source, weights, library)
+
+
+# The first that matches is taken.
+SOURCE_KINDS = (
+    SourceKind(matches=lambda source: source.is_onnx, identity=_digest_of_file, open=_open_onnx),
+    SourceKind(matches=lambda _: True, identity=_digest_of_file, open=_open_recipe),
+)
+
+
+def kind_of(source: Source) -> SourceKind:
+    return next(kind for kind in SOURCE_KINDS if kind.matches(source))

@@ -1,0 +1,44 @@
+"""What the reader of any kind of source is asked for, and what it gives."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+from tensoracle_cli.arrays import Array
+from tensoracle_cli.cache.reads import Reading
+from tensoracle_cli.declaration import EngineBuild, ValueRange
+from tensoracle_cli.ir.graph import Graph
+from tensoracle_cli.ir.precision import AnyPrecision
+from tensoracle_cli.network.readback import Readback
+
+
+class ReadOptions(NamedTuple):
+    """The parts of a BuildConfig that a reader may need."""
+
+    precision: AnyPrecision  # For a recipe that places its own types.
+    scales: Sequence[Path]  # Likewise.
+    widened: bool  # Leave out the narrow types of an ONNX file.
+    values: Mapping[str, ValueRange]  # They may choose a branch of an ONNX file.
+
+
+@dataclass(frozen=True)
+class SourceNetwork:
+    """One run of a recipe, or one parse of an ONNX file."""
+
+    readback: Readback
+    graph: Graph
+    reading: Reading = field(default_factory=Reading)  # What else was read, for the cache's shortcut.
+    declaration: EngineBuild = field(default_factory=EngineBuild)
+    warnings: Sequence[str] = ()  # They hold at any precision.
+    parser_warnings: Sequence[str] = ()  # Where the network is known not to be what its ONNX file says.
+    fixed_inputs: Mapping[str, Array] = field(default_factory=dict)  # --values has made constants of them.
+    output_axes: Mapping[tuple[str, int], str] = field(default_factory=dict)  # Their names in an ONNX file.
+
+
+class SourceReader(Protocol):
+    def read(self, options: ReadOptions) -> SourceNetwork:
+        """Make a new network."""
+
+    def own_precisions(self) -> tuple[AnyPrecision, ...] | None:
+        """The precisions at which the source writes itself. None where it does not take a precision."""

@@ -1,0 +1,1 @@
+"""Recipes: Python files that write a network."""
