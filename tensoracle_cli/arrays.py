@@ -37,7 +37,8 @@ def widen(x: Array) -> Array:
 
 def as_fp32(x: Array) -> Array:
     """A copy, in C order."""
-    given, made = x.reshape(-1), np.empty(x.size, np.float32)
+    given = x.reshape(-1)
+    made = np.empty(x.size, np.float32)
     in_runs(lambda run: np.copyto(made[run], given[run], "unsafe"), x.size)
     return made.reshape(x.shape)
 

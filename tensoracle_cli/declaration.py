@@ -189,7 +189,8 @@ def require_io(expected: EngineIO, found: EngineIO) -> None:
             if actual[name].dtype != spec.dtype:
                 raise InputError(f"{side} {name!r} has dtype {actual[name].dtype}, but io declares {spec.dtype}")
             if actual[name].shape != spec.shape:
-                has, needs = format_shape(actual[name].shape), format_shape(spec.shape)
+                has = format_shape(actual[name].shape)
+                needs = format_shape(spec.shape)
                 raise InputError(f"{side} {name!r} has shape {has}, but io declares {needs}")
 
 

@@ -21,7 +21,10 @@ class Deferred:
 
     def __init__(self, dtype: str, size: int, unrounded: Callable[[], Array], digest: str | None = None) -> None:
         """`unrounded` gives the values in fp32, in any shape."""
-        self.dtype, self.size, self.unrounded, self.known_digest = numpy_dtype(dtype), size, unrounded, digest
+        self.dtype = numpy_dtype(dtype)
+        self.size = size
+        self.unrounded = unrounded
+        self.known_digest = digest
         self.nbytes = size * self.dtype.itemsize
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
@@ -44,7 +47,7 @@ def as_unrounded(weights: "Array | Deferred") -> Array:
 
 
 def digest_of(weights: "Array | Deferred") -> str:
-    """Of the bytes, in C order."""
+    """The digest of an array's bytes, in C order."""
     if isinstance(weights, Deferred):
         weights.known_digest = weights.known_digest or digest_of(np.asarray(weights))
         return weights.known_digest

@@ -110,7 +110,7 @@ def _replacing(path: Path) -> Iterator[BinaryIO]:
 
 
 def move_into_place(source: Path, path: Path) -> None:
-    """For an output that a library has written whole, beside where it belongs. Raises OSError."""
+    """Rename an output that a library has written whole, beside where it belongs. Raises OSError."""
     guard.claim(path)
     _rename(source, path.resolve())
 

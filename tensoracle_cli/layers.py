@@ -89,7 +89,8 @@ class Tensor:
     __iter__ = None  # Python would iterate by indexing, without end.
 
     def __init__(self, model: Model, raw: Any) -> None:
-        self.model, self.raw = model, raw
+        self.model = model
+        self.raw = raw
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -128,7 +129,8 @@ class Tensor:
     def __lt__(self, other: "Tensor | float") -> "Tensor":
         return _binary("less", "LESS", self, other)
 
-    __radd__, __rmul__ = __add__, __mul__
+    __radd__ = __add__
+    __rmul__ = __mul__
 
     def __neg__(self) -> "Tensor":
         return _unary("NEG", self)
@@ -137,7 +139,8 @@ class Tensor:
         raise InputError("a tensor has no value while the network is defined", hint="Use layers.where.")
 
     def __matmul__(self, other: Operand) -> "Tensor":
-        (a, b), plain = _aligned(self, other), self.model._trt.MatrixOperation.NONE
+        (a, b) = _aligned(self, other)
+        plain = self.model._trt.MatrixOperation.NONE
         return self.model._add("matmul", self.model.network.add_matrix_multiply(a.raw, plain, b.raw, plain))
 
     def astype(self, dtype: Any) -> "Tensor":
@@ -208,7 +211,8 @@ def _activation(role: str, kind: str, x: Tensor) -> Tensor:
 
 def linear(x: Tensor, name: str, *, weight: str | None = None) -> Tensor:
     """x @ W.T + b, from `name.weight` and, if there is one, `name.bias`. `weight` names a tied weight instead."""
-    model, operation = x.model, x.model._trt.MatrixOperation
+    model = x.model
+    operation = x.model._trt.MatrixOperation
     model._enter(name)
     matrix = model._parameter("weight", model._weight(weight or f"{name}.weight"), x.ndim)
     y = model._add(None, model.network.add_matrix_multiply(x.raw, operation.NONE, matrix.raw, operation.TRANSPOSE))
@@ -223,7 +227,8 @@ def conv(x: Tensor, name: str, *, stride: int = 1, padding: int | None = None, d
     bias = [model._weight(f"{name}.bias")] if f"{name}.bias" in model.weights else []
     sizes = kernel.shape[2:]
     layer = model.network.add_convolution_nd(x.raw, len(kernel), sizes, kernel, *bias)
-    layer.stride_nd, layer.dilation_nd = [stride] * len(sizes), [dilation] * len(sizes)
+    layer.stride_nd = [stride] * len(sizes)
+    layer.dilation_nd = [dilation] * len(sizes)
     layer.padding_nd = [dilation * (size - 1) // 2 if padding is None else padding for size in sizes]
     layer.num_groups = max(1, x.shape[1] // kernel.shape[1])
     return model._add(None, layer)
@@ -253,21 +258,23 @@ def rms_norm(x: Tensor, name: str, *, eps: float = 1e-5) -> Tensor:
 
 
 def batch_norm(x: Tensor, name: str, *, eps: float = 1e-5) -> Tensor:
-    """With the running statistics, over axis 1."""
+    """Batch normalization with the running statistics, over axis 1."""
     model = x.model
     model._enter(name)
     weight, bias, mean, variance = (
         model._weight(f"{name}.{key}") for key in ("weight", "bias", "running_mean", "running_var")
     )
     scale = weight / np.sqrt(variance + np.float32(eps))
-    mode, no_power = model._trt.ScaleMode.CHANNEL, model._trt.Weights(model._trt.float32)
+    mode = model._trt.ScaleMode.CHANNEL
+    no_power = model._trt.Weights(model._trt.float32)
     return model._add(None, model.network.add_scale_nd(x.raw, mode, bias - mean * scale, scale, no_power, 1))
 
 
 def max_pool(x: Tensor, size: int, *, stride: int, padding: int = 0) -> Tensor:
     axes = x.ndim - 2
     layer = x.model.network.add_pooling_nd(x.raw, x.model._trt.PoolingType.MAX, [size] * axes)
-    layer.stride_nd, layer.padding_nd = [stride] * axes, [padding] * axes
+    layer.stride_nd = [stride] * axes
+    layer.padding_nd = [padding] * axes
     return x.model._add("max_pool", layer)
 
 
@@ -299,7 +306,8 @@ def attention(
             f"attention cannot take a query, key and value of the shapes {listing(map(format_shape, shapes))}",
             hint="Each is (batch, heads, tokens, width), with static heads and width, and whole groups of heads.",
         )
-    heads, groups = shapes[0][1], shapes[1][1]
+    heads = shapes[0][1]
+    groups = shapes[1][1]
 
     def grouped(x: Tensor) -> Tensor:
         """(batch, groups, heads in a group, ...), so that a key broadcasts over its group."""
@@ -311,7 +319,8 @@ def attention(
     scores = grouped(query) @ grouped(key.transpose(0, 1, 3, 2)) * (shapes[0][3] ** -0.5 if scale is None else scale)
     mask = None if mask is None else grouped(mask._ranked(4))
     if mask is not None and mask.raw.dtype.name != "BOOL":
-        scores, mask = scores + mask, None
+        scores = scores + mask
+        mask = None
     if mask is not None:
         scores = where(mask if future is None else _binary("and", "AND", mask, _unary("NOT", future)), scores, _HIDDEN)
     elif future is not None:
@@ -325,7 +334,7 @@ def relu(x: Tensor) -> Tensor:
 
 
 def gelu(x: Tensor, *, approximate: bool = False) -> Tensor:
-    """With erf, or with tanh where `approximate` is set."""
+    """GELU with erf, or with tanh where `approximate` is set."""
     return _activation("gelu", "GELU_TANH" if approximate else "GELU_ERF", x)
 
 
@@ -363,7 +372,7 @@ def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
 
 
 def take(x: Tensor, indices: "Tensor | ArrayLike", axis: int) -> Tensor:
-    """As np.take. An index on a dynamic axis must not be negative."""
+    """Gather along an axis, as np.take does. An index on a dynamic axis must not be negative."""
     chosen = indices if isinstance(indices, Tensor) else x.model.constant(indices)
     return x.model._add("take", x.model.network.add_gather(x.raw, chosen.raw, axis % x.ndim))
 

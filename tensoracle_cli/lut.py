@@ -43,7 +43,8 @@ def quantize_weights(weights: Array, bits: int, *, group: int = GROUP) -> Weight
         high = np.abs(w).mean(-1, keepdims=True)
         low = -high
     else:
-        low, high = w.min(-1, keepdims=True), w.max(-1, keepdims=True)
+        low = w.min(-1, keepdims=True)
+        high = w.max(-1, keepdims=True)
     step = (high - low) / (2**bits - 1)
     codes = w >= 0 if bits == 1 else np.rint((w - low) / np.where(step > 0, step, 1))
     offsets = -(low + step * 2 ** (bits - 1))
@@ -57,7 +58,10 @@ def dequantize(weights: WeightCodes) -> Array:
 
 
 def make_tables(x: Array, *, block: int = BLOCK, rule: str = "abs-then-sum", rounded: bool = True) -> Tables:
-    """Each sum is in T-MAC's order, so that float32 gives its bits. `rounded=False` leaves the entries exact."""
+    """Make the lookup tables of an activation.
+
+    Each sum is in T-MAC's order, so that float32 gives its bits. `rounded=False` leaves the entries exact.
+    """
     if x.ndim != 2 or block % 32 or x.shape[1] % block or rule not in ("abs-then-sum", "sum-then-abs"):
         raise InputError(
             "x must be N x K, block a multiple of 32 that divides K, and rule abs-then-sum or sum-then-abs"

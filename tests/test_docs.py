@@ -15,13 +15,10 @@ import pytest
 import yaml
 
 from helpers import DATA, ROOT, checkpoint, inputs, normal, outputs, python, recipe, save_weights, spawn
+from helpers.docs import blocks
 from tensoracle_cli import layers
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text("utf-8"), re.DOTALL | re.MULTILINE)
 
 
 def shell(*scripts):
@@ -143,14 +140,6 @@ def test_a_new_format_takes_one_file_and_one_line():
 
 def test_the_quad_by_hand_is_right():
     assert python(blocks("docs/lut.md", "python")[0] + "print(tables.scales[0, 0] * 127)") == "6.5\n"
-
-
-@pytest.mark.gpu
-def test_the_api_page_runs():
-    pytest.importorskip("torch")
-    first, second = blocks("docs/api.md", "python")
-    reopened = 'import torch\nengine = open_engine(define, declaration, name="tanh", graph_version=1)\n'
-    assert python(f"{first}{reopened}{second}print(engine.cache, round(y[0, 0].item(), 4))") == "hit 0.7616\n"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

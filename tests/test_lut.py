@@ -6,8 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-import lut_table
-from helpers import DATA, inputs, normal, outputs, recipe
+from helpers import DATA, inputs, lut_table, normal, outputs, recipe
 from tensoracle_cli import lut
 
 TMAC = np.load(DATA / "tmac-tables.npz")

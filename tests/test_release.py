@@ -1,6 +1,5 @@
 """A program written against any release keeps working. Later releases may add to what is pinned here."""
 
-import json
 import os
 import shutil
 import sys
@@ -8,16 +7,12 @@ import sys
 import numpy as np
 import pytest
 
-import release_surface
-from helpers import DATA, python, relative_l2
-from release_surface import FIRST, SECOND
+from helpers import DATA, python, relative_l2, release_surface
+from helpers.release_surface import FIRST, SECOND
+from helpers.releases import released, require_same_commands
 from tensoracle_cli.metrics.regression import load_earlier
 
 each_release = pytest.mark.parametrize("release", [FIRST, SECOND])
-
-
-def released(release, part):
-    return json.loads((DATA / release / f"{part}.json").read_text())
 
 
 @each_release
@@ -40,21 +35,10 @@ def test_every_public_name_still_takes_its_arguments(release):
         assert all(default is not None for _, _, default in now[name][len(then) :]), name
 
 
-def require_same_commands(now, pinned):
-    for line, then in pinned.items():
-        assert now[line]["code"] == then["code"], line
-        assert not set(then["keys"].split()) - set(now[line]["keys"].split()), line
-
-
 def test_every_command_keeps_its_exit_code_and_its_json_keys():
     now = release_surface.commands(release_surface.SECOND_SCRIPT)  # It starts with the first release's script.
     for release in (FIRST, SECOND):
         require_same_commands(now, released(release, "commands"))
-
-
-@pytest.mark.gpu
-def test_every_command_on_a_gpu_keeps_its_exit_code_and_its_json_keys():
-    require_same_commands(release_surface.commands(release_surface.GPU_SCRIPT), released(SECOND, "gpu-commands"))
 
 
 def test_a_released_bench_result_is_still_a_baseline():

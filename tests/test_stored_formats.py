@@ -98,3 +98,15 @@ def test_optimize_knows_the_files_that_format_1_of_its_record_lists(cli):
     assert "also has scales.safetensors, policy.toml" in cli(*line).err  # The release kept no record.
     shutil.copy(DATA / "optimize-files-1.json", "best/tensoracle-files.json")
     assert "removed an earlier run's scales.safetensors, policy.toml" in cli(*line).err
+
+
+def test_a_config_of_format_1_opens_whole(cli):
+    shutil.copytree(DATA / "optimize-1", ".", dirs_exist_ok=True)
+    shutil.copy(DATA / "config-1.toml", "best/config.toml")
+    source = ("recipe.py", "weights.safetensors")
+    arguments = json.loads(Path("result.json").read_text())["chosen"]["arguments"]
+    flags = (*arguments, "--keep", "fc0=fp16", "--accumulate", "fp16", "--sm", 89, "--library", "tensorrt-rtx")
+    by_file, by_flags = (
+        cli("build", *source, *each, "--json").json for each in (("--config", "best/config.toml"), flags)
+    )
+    assert by_file["key"] == by_flags["key"] and by_file["precision"] == "int8row-fp16"

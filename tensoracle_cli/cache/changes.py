@@ -47,7 +47,8 @@ def _recent() -> Iterator[tuple[str, Json]]:
 
 
 def _differences(old: Json, new: Json, files: Json) -> list[str]:
-    before, now = old["outcome"], new["outcome"]
+    before = old["outcome"]
+    now = new["outcome"]
     changes = [*_of_request(old["request"], new["request"], files), *_of_reads(before["reads"], now["reads"])]
     if before["target"] != now["target"]:
         changes.append(f"the target changed from {_target(before['target'])} to {_target(now['target'])}")
@@ -55,12 +56,15 @@ def _differences(old: Json, new: Json, files: Json) -> list[str]:
         changes.append("the shape of the data changed")
     if not changes and old["request"].get("shaping") != new["request"]["shaping"]:
         return ["tensoracle itself changed"]
-    return changes or ["the recipe gave another network"] * (before.get("network") != now["network"])
+    if not changes and before.get("network") != now["network"]:
+        return ["the recipe gave another network"]
+    return changes
 
 
 def _of_request(old: Json, new: Json, files: Json) -> Iterator[str]:
     for part in sorted(old.keys() & new.keys() - {"shaping"}):  # Another release has other parts.
-        before, after = old[part], new[part]
+        before = old[part]
+        after = new[part]
         if before == after:
             continue
         if part == "weights":

@@ -29,14 +29,19 @@ def of_json(value: Any) -> str:
 
 
 def of_file(path: Path, *, remember: bool = True) -> str:
-    """Raises OSError. With `remember`, a big file that has not changed since it was hashed is not read."""
+    """The digest of a file's contents.
+
+    Raises OSError. With `remember`, a big file that has not changed since it was hashed is not read.
+    """
     with open(path, "rb", buffering=0) as file:
-        started, status = time.time_ns(), os.fstat(file.fileno())
+        started = time.time_ns()
+        status = os.fstat(file.fileno())
         # On Windows ctime is the time of creation, so it cannot show an edit that kept mtime.
         remember = remember and status.st_size >= REMEMBER_FROM_BYTES and os.name != "nt"
         if remember and (known := _recall(path, status)):
             return known
-        hasher, buffer = xxhash.xxh3_128(), memoryview(bytearray(1 << 18))
+        hasher = xxhash.xxh3_128()
+        buffer = memoryview(bytearray(1 << 18))
         while count := file.readinto(buffer):
             hasher.update(buffer[:count])
         unchanged = _identity(os.fstat(file.fileno())) == _identity(status)

@@ -56,7 +56,7 @@ def shortcuts() -> Path:
 
 
 def kernels() -> Path:
-    """For compiled kernels and timings that belong to no entry."""
+    """The folder for compiled kernels and timings that belong to no entry."""
     return home() / "kernels"
 
 

@@ -91,8 +91,10 @@ def evict(
     everything: bool,
     remove: Callable[[L], bool],
 ) -> tuple[list[Listed], list[Listed], int]:
-    """Those that were removed, those that `remove` would not take, and the bytes that are left."""
-    removed, busy, kept = list[Listed](), list[Listed](), sum(entry.bytes for entry in entries)
+    """Remove entries. Returns those that went, those that `remove` would not take, and the bytes that are left."""
+    removed: list[Listed] = []
+    busy: list[Listed] = []
+    kept = sum(entry.bytes for entry in entries)
     for entry in sorted(entries, key=lambda entry: (not entry.problem, entry.last_used)):
         too_old = unused_for is not None and time.time() - entry.last_used > unused_for
         if everything or entry.problem or too_old or (max_bytes is not None and kept > max_bytes):

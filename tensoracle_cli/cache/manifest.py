@@ -38,9 +38,11 @@ class Manifest:
     @property
     def key(self) -> str:
         """The first half leaves the target out, so that the plans which may serve one GPU can be listed."""
-        first, whole = self.record["request"], self.record
+        first = self.record["request"]
+        whole = self.record
         if self.identity is not None:
-            first, whole = self.identity, {"identity": self.identity, "target": self.record["outcome"]["target"]}
+            first = self.identity
+            whole = {"identity": self.identity, "target": self.record["outcome"]["target"]}
         return prefix_of(first) + digest.of_json(whole)[layout.PREFIX_LENGTH :]
 
     @property
@@ -121,5 +123,5 @@ def _from_json(body: Json) -> Manifest:
 
 
 def beside(plan: Path) -> Path:
-    """Where an exported plan's manifest is."""
+    """The path of an exported plan's manifest."""
     return plan.with_name(f"{plan.name}.json")

@@ -14,7 +14,7 @@ ABSENT = "absent"
 
 
 class Read(TypedDict):
-    """For people, and for saying what has changed."""
+    """One thing that a recipe read, as it is shown to people and compared with a later build's."""
 
     kind: Kind
     places: list[str]  # Each starts with a folder's role: `recipe/helper.py` is beside the recipe, wherever that is.

@@ -38,7 +38,7 @@ def save(asked: Json, shortcut: Shortcut) -> None:
 
 
 def candidates(asked: Json) -> Iterator[Shortcut]:
-    """Those made for this request. Whether what their recipe read is unchanged is for the caller to see."""
+    """The shortcuts that were made for this request. The caller must check that what their recipe read is unchanged."""
     prefix = prefix_of(asked)
     for path in files():
         if path.name.startswith(prefix) and (shortcut := read(path)):

@@ -40,7 +40,10 @@ def manifest_in(folder: Path) -> Manifest:
 
 
 def checked(folder: Path, manifest: Manifest, *, load: bool = False, remember: bool = True) -> Entry:
-    """Raises InputError, with the reason, unless the plan is the one that the manifest describes."""
+    """Check an entry's plan against its digest.
+
+    Raises InputError, with the reason, unless the plan is the one that the manifest describes.
+    """
     plan = folder / layout.PLAN
     try:
         if (size := plan.stat().st_size) != manifest.plan_bytes:
@@ -100,7 +103,9 @@ def locked(key: str, on_wait: Callable[[], None] | None) -> Iterator[bool]:
 
 def publish(manifest: Manifest, plan: bytes | memoryview) -> Entry:
     """Call with the lock held. An entry of the same key stays until the new one is complete."""
-    folder, staged, old = layout.entries() / manifest.key, _staging_name(manifest.key), _staging_name(manifest.key)
+    folder = layout.entries() / manifest.key
+    staged = _staging_name(manifest.key)
+    old = _staging_name(manifest.key)
     try:
         with _writing(), progress.scratch(staged), progress.scratch(old):
             layout.entries().mkdir(parents=True, exist_ok=True)

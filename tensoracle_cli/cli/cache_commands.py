@@ -47,7 +47,8 @@ def prune(
     """Remove entries. With no option, only debris."""
     from tensoracle_cli.cli.reports import entries
 
-    age, size = quantity("--unused-for", unused_for, SECONDS), quantity("--max-size", max_size, BYTES)
+    age = quantity("--unused-for", unused_for, SECONDS)
+    size = quantity("--max-size", max_size, BYTES)
     pruned = _chosen(remote)[0].prune(unused_for=age, max_bytes=size, everything=everything, dry_run=dry_run)
     out.show(entries.pruned_json(pruned), lambda: entries.pruned_document(pruned))
 

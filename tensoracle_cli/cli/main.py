@@ -71,7 +71,9 @@ def _name_repeats(group: Any, arguments: list[str]) -> None:
     """Warn of a repeated option that takes one value. The parser would drop all but the last in silence."""
     given = [word.partition("=")[0] for word in arguments]
     verb = next((group.commands[word] for word in arguments if word in group.commands), None)
-    for option in verb.params if verb else ():
+    if verb is None:
+        return
+    for option in verb.params:
         is_single = option.opts[0].startswith("-") and not (option.multiple or option.is_flag)
         if is_single and sum(word in option.opts for word in given) > 1:
             print(f"warning: {option.opts[0]} was given more than once, and only the last is used", file=sys.stderr)

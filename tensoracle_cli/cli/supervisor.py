@@ -20,9 +20,11 @@ from tensoracle_cli.process import progress
 from tensoracle_cli.process.status import Status, StatusFile
 
 INTERRUPTED = 130
-FIRST_LINE_AFTER, LINES_EVERY = 10, 20  # Seconds.
+FIRST_LINE_AFTER = 10  # Seconds.
+LINES_EVERY = 20
 
-_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
 _SHOW_CURSOR = "\r\x1b[2K\x1b[?25h"
 
 
@@ -32,9 +34,12 @@ def supervised(work: Callable[[], int]) -> int:
         each for each in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if signal.getsignal(each) != signal.SIG_IGN
     }
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If it came to us ignored, the child could not be waited for.
-    mask, prctl = signal.pthread_sigmask(signal.SIG_BLOCK, {*stops, signal.SIGCHLD}), ctypes.CDLL(None).prctl
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {*stops, signal.SIGCHLD})
+    prctl = ctypes.CDLL(None).prctl
     prctl(_PR_SET_CHILD_SUBREAPER, 1)  # So that a recipe's processes come to us when the child is gone.
-    parent, started, crashed = os.getpid(), time.monotonic(), dict[str, TensoracleError]()
+    parent = os.getpid()
+    started = time.monotonic()
+    crashed: dict[str, TensoracleError] = {}
     while True:
         descriptor = os.memfd_create("activity")
         if not (child := os.fork()):
@@ -68,7 +73,8 @@ def _in_the_child(work: Callable[[], int], status_file: StatusFile) -> int:
 
 def _wait(child: int, descriptor: int, stops: set[signal.Signals], started: float) -> tuple[int | None, int]:
     """The signal that came, or else the child's exit code, which is negative for a signal."""
-    next_line, was_interrupted = time.monotonic() + FIRST_LINE_AFTER, False
+    next_line = time.monotonic() + FIRST_LINE_AFTER
+    was_interrupted = False
     while True:
         came = signal.sigtimedwait({*stops, signal.SIGCHLD}, max(next_line - time.monotonic(), 0.05))
         if came and came.si_signo == signal.SIGINT and not was_interrupted and _takes_ctrl_c(descriptor):
@@ -119,7 +125,7 @@ def _stopped_by(number: int) -> int:
 
 
 def _end_descendants() -> None:
-    """Each generation becomes our children as the one before it dies."""
+    """Kill every descendant. Each generation becomes our children as the one before it dies."""
     while children := _children():
         for child in children:
             with suppress(ProcessLookupError):

@@ -99,7 +99,8 @@ class Console(Listener):
     def close(self) -> None:
         if self._bars:
             self._bars.stop()
-        self._bars, self._tasks = None, {}
+        self._bars = None
+        self._tasks = {}
 
 
 def _start_bars() -> Any:

@@ -30,7 +30,8 @@ class Buffer:
     """One tensor's memory. It grows, and never shrinks."""
 
     def __init__(self, context: cuda.Context, dtype: np.dtype[Any]) -> None:
-        self._context, self._dtype = context, dtype
+        self._context = context
+        self._dtype = dtype
         self._capacity = -1
         self._device: cuda.Resource | None = None
         self._pinned: list[tuple[cuda.Resource, weakref.ref[_Lease]]] = []
@@ -39,25 +40,30 @@ class Buffer:
         self.size = self.address = 0
 
     def resize(self, shape: Shape) -> None:
-        self.shape, self.size = shape, math.prod(shape) * self._dtype.itemsize
+        self.shape = shape
+        self.size = math.prod(shape) * self._dtype.itemsize
         self.reserve(self.size)
 
     def reserve(self, size: int) -> int:
         if size > self._capacity:
             self.close()
             self._device = cuda.device_memory(self._context, size)
-            self._capacity, self.address = size, self._device.address
+            self._capacity = size
+            self.address = self._device.address
         return self.address
 
     def upload(self, array: Array, stream: Any) -> None:
         """Queues the copy. Wait for the stream before the next one."""
-        cu, source, size = cuda.driver(), array.ctypes.data, array.nbytes
+        cu = cuda.driver()
+        source = array.ctypes.data
+        size = array.nbytes
         if size < STAGED_FROM_BYTES:
             cuda.check(cu.cuMemcpyHtoDAsync(self.address, source, size, stream))
             return
         if self._staging is None:
             self._staging = cuda.pinned_memory(self._context, self._capacity), ThreadPoolExecutor(_STAGING_THREADS - 1)
-        (pinned, threads), step = self._staging, -(-size // _STAGING_THREADS)
+        (pinned, threads) = self._staging
+        step = -(-size // _STAGING_THREADS)
 
         def send(start: int) -> None:
             count = min(step, size - start)
@@ -90,4 +96,7 @@ class Buffer:
         if self._staging:
             self._staging[0].close()
             self._staging[1].shutdown()
-        self._device, self._capacity, self._pinned, self._staging = None, -1, [], None
+        self._device = None
+        self._capacity = -1
+        self._pinned = []
+        self._staging = None

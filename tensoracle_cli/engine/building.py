@@ -27,8 +27,8 @@ def require_buildable(graph: Graph, target: Target) -> None:
         is_here = target.gpu and target.gpu.sm == target.sm
         if not (is_here or hasattr(library.current().trt.ComputeCapability, f"SM{target.sm}")):
             raise UnsupportedError(f"{target.library} cannot build for sm{target.sm}", hint=support.EXPORT_HINT)
-    for node in graph.nodes if target.library.name == support.RTX else ():
-        if node.op in (Op.NMS, Op.NON_ZERO):
+    for node in graph.nodes:
+        if node.op in (Op.NMS, Op.NON_ZERO) and target.library.name == support.RTX:
             operator = "NonZero" if node.op is Op.NON_ZERO else "NonMaxSuppression"
             raise UnsupportedError(
                 f"{target.library} cannot build layer {node.name!r} ({operator}), whose size depends on the data",
@@ -66,9 +66,12 @@ def require_whole_jumps(plan: memoryview) -> None:
 
 
 def way_round_a_crash(graph: Graph) -> str:
-    ways = ["--accumulate fp16"] * any(node.sums == "float32" for node in graph.nodes)
-    ways += ["static shapes"] * any(-1 in spec.shape for spec in graph.io.inputs.values())
-    ways += ["--keep on half of the layers at a time, to find those at fault"] * graph.has_narrow_layers
+    applies = {
+        "--accumulate fp16": any(node.sums == "float32" for node in graph.nodes),
+        "static shapes": any(-1 in spec.shape for spec in graph.io.inputs.values()),
+        "--keep on half of the layers at a time, to find those at fault": graph.has_narrow_layers,
+    }
+    ways = [way for way in applies if applies[way]]
     return f"Try {', or '.join([*ways, 'another release of TensorRT'])}."
 
 
@@ -85,7 +88,9 @@ class BuilderOptions:
 
 def build_plan(network: Network, options: BuilderOptions, target: Target, sms: Sequence[int]) -> memoryview:
     loaded = library.current()
-    trt, builder, is_rtx = loaded.trt, loaded.builder, target.library.name == support.RTX
+    trt = loaded.trt
+    builder = loaded.builder
+    is_rtx = target.library.name == support.RTX
     with cuda.Context(target.gpu) if target.gpu else nullcontext(), _interruptible() as stops:
         config = builder.create_builder_config()
         for flag in options.cleared_flags:

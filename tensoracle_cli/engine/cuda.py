@@ -72,7 +72,8 @@ def find_gpu() -> Gpu | None:
         )
         for part in ("MAJOR", "MINOR")
     )
-    name, version = check(cu.cuDeviceGetName(256, device)).split(b"\0")[0].decode(), check(cu.cuDriverGetVersion())
+    name = check(cu.cuDeviceGetName(256, device)).split(b"\0")[0].decode()
+    version = check(cu.cuDriverGetVersion())
     return Gpu(name, 10 * major + minor, f"{version // 1000}.{version % 1000 // 10}", int(device))
 
 

@@ -6,7 +6,7 @@ from tensoracle_cli.engine import cuda
 
 
 def capture(context: cuda.Context, stream: cuda.Resource, enqueue: Callable[[], bool]) -> cuda.Resource | None:
-    """None where the plan cannot be captured, as with a loop or a size that depends on the data."""
+    """Capture a run as a CUDA graph. None where that fails, as with a loop or a size that depends on the data."""
     cu = cuda.driver()
     cuda.check(cu.cuStreamBeginCapture(stream.handle, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL))
     try:

@@ -28,7 +28,9 @@ class LoadedPlan:
         entry: Path | None,
         remote: Sharing | None = None,
     ) -> None:
-        self.trt, self.log, self.context = loaded.trt, loaded.log, cuda.Context(gpu)
+        self.trt = loaded.trt
+        self.log = loaded.log
+        self.context = cuda.Context(gpu)
         self.log.errors.clear()
         with self.context:
             self._runtime = self.trt.Runtime(self.log)
@@ -87,7 +89,8 @@ class LoadedPlan:
 
 
 def _spanning(shapes: Sequence[InputShape]) -> InputShape:
-    lows, highs = zip(*(each.min for each in shapes), strict=True), zip(*(each.max for each in shapes), strict=True)
+    lows = zip(*(each.min for each in shapes), strict=True)
+    highs = zip(*(each.max for each in shapes), strict=True)
     return InputShape.ranged(map(min, lows), shapes[0].opt, map(max, highs))
 
 
@@ -124,7 +127,10 @@ class Execution:
             self._config.cuda_graph_strategy = plan.trt.CudaGraphStrategy.WHOLE_GRAPH_CAPTURE
 
     def set_input_shapes(self, shapes: Mapping[str, Sequence[int]]) -> dict[str, Shape]:
-        """Returns the outputs' shapes, with -1 where a size depends on the data. Static inputs may be left out."""
+        """Set the shapes of the next run's inputs.
+
+        Returns the outputs' shapes, with -1 where a size depends on the data. Static inputs may be left out.
+        """
         plan = self._open()
         given = {name: spec.shape for name, spec in plan.io.inputs.items() if -1 not in spec.shape}
         given |= {name: tuple(shape) for name, shape in shapes.items()}

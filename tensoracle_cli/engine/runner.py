@@ -34,7 +34,9 @@ class Runner(Execution):
         self._launches = 0  # With the present shapes.
 
     def run(self, inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
-        plan, cu, stream = self._open(), cuda.driver(), self._stream.handle
+        plan = self._open()
+        cu = cuda.driver()
+        stream = self._stream.handle
         arrays = {
             name: np.asarray(array, order="C") for name, array in conform(inputs, plan.io.inputs, plan.profile).items()
         }
@@ -56,7 +58,9 @@ class Runner(Execution):
 
     def gpu_milliseconds(self, count: int) -> list[float]:
         """Run the last inputs again and again, with no copies, each time between two CUDA events."""
-        plan, cu, stream = self._open(), cuda.driver(), self._stream.handle
+        plan = self._open()
+        cu = cuda.driver()
+        stream = self._stream.handle
         times = []
         with self._lock, plan.context, cuda.event(plan.context) as start, cuda.event(plan.context) as end:
             for _ in range(count):
@@ -105,7 +109,9 @@ class Runner(Execution):
         ]
         if signature == self._prepared_for:
             return
-        self._prepared_for, self._graph, self._launches = None, None, 0
+        self._prepared_for = None
+        self._graph = None
+        self._launches = 0
         if plan.profiles[1:]:
             if not self._context.set_optimization_profile_async(plan.profile_for(arrays), self._stream.address):
                 raise plan.failure("change to another profile")
@@ -137,7 +143,7 @@ def _as_fp32(array: Array, dtype: str) -> Array:
 
 
 def _output_allocator(trt: Any, buffers: Mapping[str, Buffer]) -> Any:
-    """For outputs whose size depends on the data."""
+    """An allocator for outputs whose size depends on the data."""
 
     class Allocator(trt.IOutputAllocator):  # type: ignore[misc]
         def reallocate_output(self, name: str, memory: int, size: int, alignment: int) -> int:

@@ -91,7 +91,7 @@ class Target:
 
     @property
     def sm(self) -> int | None:
-        """None: every SM that TensorRT-RTX can name."""
+        """The SM to build for. None stands for every SM that TensorRT-RTX can name."""
         return self.asked_sm or (self.gpu.sm if self.gpu else None)
 
     def require(self, precisions: Iterable[AnyPrecision]) -> None:
@@ -114,7 +114,7 @@ class Target:
         return self.gpu
 
     def record(self, precisions: Iterable[AnyPrecision]) -> dict[str, Any]:
-        """For the key. TensorRT 11 tunes a plan to the model of GPU, and not only to its SM."""
+        """The target as the key has it. TensorRT 11 tunes a plan to the model of GPU, and not only to its SM."""
         sms = (self.sm,) if self.sm else _portable_targets(set(precisions), self.library)
         return {"sms": list(sms), "portable": self.sm is None, "gpu": self._model}
 

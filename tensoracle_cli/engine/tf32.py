@@ -26,8 +26,10 @@ def require_true_fp32(target: Target) -> None:
 
 @cache
 def _uses_tf32(target: Target) -> bool:
-    loaded, gpu = library.current(), target.require_gpu()
-    network, plain = Network(loaded), loaded.trt.MatrixOperation.NONE
+    loaded = library.current()
+    gpu = target.require_gpu()
+    network = Network(loaded)
+    plain = loaded.trt.MatrixOperation.NONE
     a, b = (network.raw.add_input(name, loaded.trt.float32, (64, 64)) for name in "ab")
     network.raw.mark_output(network.raw.add_matrix_multiply(a, plain, b, plain).get_output(0))
     plan = LoadedPlan(

@@ -192,8 +192,9 @@ class Judge:
             row.defects.append(str(row.pass_fault))
 
     def _predict(self, row: Row, variant: Variant) -> list[Outputs]:
-        """Returns the outputs under each rounding that the engine is to be compared with."""
-        fp32, exact = self._fp32, self._fp32.outputs
+        """Fill in the oracle's errors, and return its outputs under each rounding that the engine is compared with."""
+        fp32 = self._fp32
+        exact = self._fp32.outputs
         if row.precision == FP32:
             if self._references:
                 row.predicted = fp32.tally(exact, self._references, self._limits, FP32)
@@ -201,7 +202,8 @@ class Judge:
                 row.defects += [str(each) for each in fp32.nonfinite_outputs(self._limits)]
             return []
         oracle = Oracle(variant.graph, self._rounding)
-        outputs, overflow = fp32.evaluate(oracle), oracle.first_overflow()
+        outputs = fp32.evaluate(oracle)
+        overflow = oracle.first_overflow()
         del oracle  # The next oracle needs the room that its constants take.
         row.predicted = fp32.tally(outputs, self._references or exact, self._limits, row.precision)
         if overflow:
@@ -228,7 +230,8 @@ class Judge:
         row.measured = self._fp32.tally(outputs, against, self._limits, row.precision)
         if roundings is not None:
             exact = self._fp32.outputs
-            predicted, depth = [tally(each, exact) for each in roundings], longest_depth(self._fp32.graph)
+            predicted = [tally(each, exact) for each in roundings]
+            depth = longest_depth(self._fp32.graph)
             assess = partial(soundness.assess, tally(outputs, exact), predicted, variant.graph.narrow_arithmetic, depth)
             row.engine = assess()
             if is_fp32 and any(found.problem for found in row.engine.values()):

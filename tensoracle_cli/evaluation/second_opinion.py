@@ -23,13 +23,15 @@ class SecondOpinion:
     def __init__(self, fp32: Fp32Reference) -> None:
         from tensoracle_cli.sources.onnx.runtime import Runtime
 
-        self._fp32, source = fp32, fp32.model.source
+        self._fp32 = fp32
+        source = fp32.model.source
         if not source.is_onnx:
             raise InputError(f"{NAME} runs only ONNX files", hint="`tensoracle export` writes a recipe as one.")
         with progress.step(f"running {NAME}"):
             runtime = Runtime(source.path)
             fixed = dict(fp32.plain.definition.fixed_inputs)
-            self.version, self.outputs = runtime.version, fp32.outputs_of(lambda batch: runtime.run(batch | fixed))
+            self.version = runtime.version
+            self.outputs = fp32.outputs_of(lambda batch: runtime.run(batch | fixed))
 
     def difference(self) -> tuple[str, bool] | None:
         """A description of the sample that differs most, and whether that is more than rounding explains."""
@@ -39,7 +41,8 @@ class SecondOpinion:
         ]
         if (worst := max(errors)) <= AGREEMENT / 100:
             return None
-        index, data = errors.index(worst), self._fp32.samples
+        index = errors.index(worst)
+        data = self._fp32.samples
         where = f" on {data.names[index]}" if data.from_samples else ""
         said = f"it differs from {NAME} {self.version}{where}"
         node = self._first_node(self._fp32.batch(index), min(worst / 10, AGREEMENT))
@@ -51,7 +54,8 @@ class SecondOpinion:
         with progress.step(f"running {NAME} node by node"):
             runtime = Runtime(self._fp32.model.source.path, every_value=True)
             theirs = runtime.run({**batch, **self._fp32.plain.definition.fixed_inputs})
-        names, errors = self._fp32.plain.definition.tensor_names, dict[str, float]()
+        names = self._fp32.plain.definition.tensor_names
+        errors: dict[str, float] = {}
         oracle = Oracle(self._fp32.graph)
         known = ((names.get(t), oracle.constant(t)) for t in oracle.graph.constants if names.get(t) in theirs)
         made = (
@@ -69,7 +73,8 @@ def _error(ours: Array, theirs: Array) -> float:
     """The relative L2 error. Equal values that are not finite agree, and so do those of a mask, however low."""
     if ours.shape != theirs.shape:
         return np.inf
-    ours, theirs = ours.astype(np.float64), theirs.astype(np.float64)
+    ours = ours.astype(np.float64)
+    theirs = theirs.astype(np.float64)
     usual = np.abs(theirs) < 1e30
     if not np.array_equal(usual, np.abs(ours) < 1e30) or not np.array_equal(np.isnan(ours), np.isnan(theirs)):
         return np.inf

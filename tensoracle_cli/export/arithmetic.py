@@ -74,7 +74,8 @@ def activation(s: Scope, x: int, *, type: str, alpha: float, beta: float) -> Val
 
 
 def scale(s: Scope, x: int, *, mode: str, channel_axis: int, **terms: Array | None) -> Value:
-    sizes, value = s.shape(x)[channel_axis:], s[x]
+    sizes = s.shape(x)[channel_axis:]
+    value = s[x]
     shape = {"UNIFORM": (), "CHANNEL": (-1, *[1] * (len(sizes) - 1)), "ELEMENTWISE": sizes}[mode]
     for role, op_type in (("scale", "Mul"), ("shift", "Add"), ("power", "Pow")):
         if (values := terms[role]) is not None:
@@ -105,7 +106,9 @@ def lrn(s: Scope, x: int, *, alpha: float, beta: float, k: float, window_size: i
 
 
 def normalization(s: Scope, x: int, scale: int, bias: int, *, axes: int, epsilon: float, num_groups: int) -> Value:
-    shape, over, value = s.shape(x), axes_of(axes), s[x]
+    shape = s.shape(x)
+    over = axes_of(axes)
+    value = s[x]
     parameters = {s.shape(scale), s.shape(bias)}
 
     def flat(tensor: int, sizes: Sequence[int]) -> Value:
@@ -145,14 +148,16 @@ def _operand(s: Scope, tensor: int, op: str, new_axis: int, *, may_flatten: bool
     """Weights lose the leading axes that only TensorRT needs. Codes stay N x K, which is three times as fast."""
     if op == "VECTOR":
         return s.unsqueeze(s[tensor], [new_axis])
-    node, shape = s.graph.producer.get(tensor), s.shape(tensor)
+    node = s.graph.producer.get(tensor)
+    shape = s.shape(tensor)
     if node and may_flatten and tensor in s.graph.constants and math.prod(shape[:-2]) == 1:
         if s.is_stored(tensor) and len(s.graph.consumers[tensor]) == 1:
             return s.stored(
                 tensor, lambda values: values.reshape(shape[-2:]).transpose((1, 0) if op == "TRANSPOSE" else (0, 1))
             )
         if node.op is Op.SHUFFLE and s.shape(node.reads[0]) == shape[-2:] and _only_reshapes(node.attrs):
-            tensor, shape = node.reads[0], shape[-2:]
+            tensor = node.reads[0]
+            shape = shape[-2:]
     last = len(shape) - 1
     return s.transpose(s[tensor], [*range(last - 1), last, last - 1]) if op == "TRANSPOSE" else s[tensor]
 

@@ -12,7 +12,7 @@ Write = Callable[[Scope, Graph, Sequence[int]], list[ir.Value]]  # Writes the la
 
 
 def _subgraph(inner: Scope, role: str, inputs: Sequence[ir.Value], results: Sequence[ir.Value]) -> ir.Graph:
-    """Each of its outputs must be made inside it, and be no other's."""
+    """Write a loop's body or a branch. Each of its outputs must be made inside it, and be no other's."""
     outputs = [inner.add("Identity", each) for each in results]
     for output, result in zip(outputs, results, strict=True):
         output.shape = result.shape
@@ -24,7 +24,8 @@ def conditional(
 ) -> Sequence[ir.Value]:
     entered = {node.outputs[0]: s[node.reads[0]] for node in boundaries if node.op is Op.CONDITIONAL_INPUT}
     (condition,) = (s[node.reads[0]] for node in boundaries if node.op is Op.CONDITION)
-    exits, branches = [node for node in boundaries if node.op is Op.CONDITIONAL_OUTPUT], {}
+    exits = [node for node in boundaries if node.op is Op.CONDITIONAL_OUTPUT]
+    branches = {}
     for at, role in enumerate(("then_branch", "else_branch")):
         inner = Scope(s.file, s.values | entered, s.layer)
         branches[role] = _subgraph(inner, role, [], write(inner, body, [node.reads[at] for node in exits]))
@@ -39,7 +40,8 @@ def loop(s: Scope, write: Write, *, body: Graph, boundaries: list[Node], free: S
     count, tests = ([node.reads[0] for node in limits if node.attrs["kind"] == kind] for kind in ("COUNT", "WHILE"))
     if not recurrences and not exits:
         raise s.refusal("it has no result")
-    stacked, states = [n for n in exits if n.attrs["kind"] != "LAST_VALUE"], [n.outputs[0] for n in recurrences]
+    stacked = [n for n in exits if n.attrs["kind"] != "LAST_VALUE"]
+    states = [n.outputs[0] for n in recurrences]
 
     def goes_on(scope: Scope, values: Sequence[ir.Value]) -> ir.Value:
         """TensorRT asks before each pass, and ONNX after it, so the question is written twice."""
@@ -51,7 +53,8 @@ def loop(s: Scope, write: Write, *, body: Graph, boundaries: list[Node], free: S
         asking.nodes = scope.nodes
         return write(asking, body, tests)[0]
 
-    step, flag = s.fresh("step", "int64", ()), s.fresh("condition", "bool", ())
+    step = s.fresh("step", "int64", ())
+    flag = s.fresh("condition", "bool", ())
     carried = {tensor: s.fresh("state", s.dtype(tensor), s.shape(tensor)) for tensor in states}
     inner = Scope(s.file, s.values | carried, s.layer)
     inner.values |= {node.outputs[0]: _item(inner, node, step) for node in iterators}
@@ -65,12 +68,14 @@ def loop(s: Scope, write: Write, *, body: Graph, boundaries: list[Node], free: S
         *first,
     ]
     made = s.several("Loop", inputs, list(map(dtype_of, results)), body=graph)
-    last, collected = dict(zip(states, made, strict=False)), dict(zip(stacked, made[len(states) :], strict=True))
+    last = dict(zip(states, made, strict=False))
+    collected = dict(zip(stacked, made[len(states) :], strict=True))
     return [_stacked(s, node, collected[node]) if node in collected else last[node.reads[0]] for node in exits]
 
 
 def _item(s: Scope, iterator: Node, step: ir.Value) -> ir.Value:
-    source, axis = iterator.reads[0], iterator.attrs["axis"]
+    source = iterator.reads[0]
+    axis = iterator.attrs["axis"]
     if iterator.attrs["reverse"]:
         step = s.add("Sub", s.add("Sub", s.size(source, axis), s.like(1, step)), step)
     return s.add("Gather", s[source], step, axis=axis)

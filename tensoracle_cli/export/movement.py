@@ -61,8 +61,10 @@ def fill(
     alpha: float | None,
     beta: float | None,
 ) -> Value:
-    dtype, rank = s.dtype(result := s.layer.outputs[0]), len(s.shape(result))
-    sizes, first = s.integers(size, shape), s.constant(alpha, dtype) if start is None else s.cast(s[start], dtype)
+    dtype = s.dtype(result := s.layer.outputs[0])
+    rank = len(s.shape(result))
+    sizes = s.integers(size, shape)
+    first = s.constant(alpha, dtype) if start is None else s.cast(s[start], dtype)
     if operation != "LINSPACE":
         if start is not None or steps is not None:
             raise s.refusal("ONNX's random numbers take only constant parameters")
@@ -84,8 +86,10 @@ def strided_slice(s: Scope, x: int, *inputs: int | None, mode: str, **attrs: Dim
         raise s.refusal("its axes are not constant")
     axes = [int(axis) % rank for axis in (given if given is not None and len(given) else range(rank))]
     firsts, steps = (attrs[name] if t is None else s.known(t) for name, t in (("start", start), ("stride", stride)))
-    starts, sizes = s.integers(start, attrs["start"]), s.integers(size, attrs["shape"])
-    is_whole, from_zero = axes == list(range(rank)), firsts is not None and not np.any(firsts)
+    starts = s.integers(start, attrs["start"])
+    sizes = s.integers(size, attrs["shape"])
+    is_whole = axes == list(range(rank))
+    from_zero = firsts is not None and not np.any(firsts)
     if not axes:
         return s[x]
     if mode == "STRICT_BOUNDS" and is_whole and from_zero and _broadcasts(s, x, stride, steps):
@@ -96,7 +100,8 @@ def strided_slice(s: Scope, x: int, *inputs: int | None, mode: str, **attrs: Dim
     filling = None if filler is None else s.reshape(s.cast(s[filler], s.dtype(x)), [])
     if mode in _PAD_MODES and steps is not None and np.all(np.equal(steps, 1)) and (mode == "FILL" or from_zero):
         return _padded(s, x, starts, sizes, axes, filling, _PAD_MODES[mode])
-    value, strides = s[x], s.integers(stride, attrs["stride"])
+    value = s[x]
+    strides = s.integers(stride, attrs["stride"])
     for at, axis in enumerate(axes):
         positions = s.add("Add", s.item(starts, at), s.add("Mul", s.count_to(s.item(sizes, at)), s.item(strides, at)))
         value = _sampled(s, value, axis, rank, positions, s.size(x, axis), mode, filling)
@@ -129,7 +134,8 @@ def _within_bounds(
 
 
 def _padded(s: Scope, x: int, starts: Value, sizes: Value, axes: Dims, filling: Value | None, mode: str) -> Value:
-    rank, zero = len(s.shape(x)), s.constant([0], "int64")
+    rank = len(s.shape(x))
+    zero = s.constant([0], "int64")
     static = [s.shape(x)[axis] for axis in axes]
     lengths = (
         s.constant(static, "int64") if -1 not in static else s.add("Gather", s.add("Shape", s[x]), s.like(axes, zero))
@@ -146,7 +152,8 @@ def _padded(s: Scope, x: int, starts: Value, sizes: Value, axes: Dims, filling: 
 def _sampled(
     s: Scope, x: Value, axis: int, rank: int, at: Value, size: Value, mode: str, filling: Value | None
 ) -> Value:
-    last, chosen = s.add("Sub", size, s.like(1, at)), at
+    last = s.add("Sub", size, s.like(1, at))
+    chosen = at
     if mode == "WRAP":
         chosen = s.add("Mod", at, size)
     elif mode == "REFLECT":

@@ -25,7 +25,8 @@ _COMPARISONS = ("Equal", "Greater", "GreaterOrEqual", "IsInf", "IsNaN", "Less", 
 
 class NeedsOpset(Exception):
     def __init__(self, version: int, layer: Node) -> None:
-        self.version, self.layer = version, layer
+        self.version = version
+        self.layer = layer
 
 
 def onnx_type(dtype: str) -> ir.DataType:
@@ -53,7 +54,8 @@ class File:
 
 def unique(name: str, taken: set[str]) -> str:
     name = _PARSERS_OWN.sub("", name)
-    found, count = name, 1
+    found = name
+    count = 1
     while found in taken:
         count += 1
         found = f"{name}_{count}"
@@ -63,7 +65,10 @@ def unique(name: str, taken: set[str]) -> str:
 
 class Scope:
     def __init__(self, file: File, values: dict[int, ir.Value], layer: Node) -> None:
-        self.file, self.graph, self.values, self.layer = file, file.graph, values, layer
+        self.file = file
+        self.graph = file.graph
+        self.values = values
+        self.layer = layer
         self.nodes: list[ir.Node] = []
 
     def refusal(self, why: str) -> UnsupportedError:
@@ -93,7 +98,8 @@ class Scope:
         """A constant's values, in its own type."""
         if tensor is None or tensor not in self.graph.constants:
             return None
-        node, dtype = self.graph.producer[tensor], numpy_dtype(self.dtype(tensor))
+        node = self.graph.producer[tensor]
+        dtype = numpy_dtype(self.dtype(tensor))
         if node.op is Op.CONSTANT and node.attrs["weights"] is not None:
             return np.asarray(node.attrs["weights"], dtype).reshape(node.attrs["shape"])
         if tensor not in self.file.folded:
@@ -115,7 +121,8 @@ class Scope:
         node = self.graph.producer[tensor]
         if not isinstance(weights := node.attrs.get("weights"), Deferred):
             return self.constant(arrange(np.asarray(self.known(tensor))), name=node.name)
-        shape, dtype = node.attrs["shape"], onnx_type(self.dtype(tensor))
+        shape = node.attrs["shape"]
+        dtype = onnx_type(self.dtype(tensor))
 
         def made() -> ir.Tensor[Array]:
             return ir.Tensor(np.ascontiguousarray(arrange(np.asarray(weights).reshape(shape))))
@@ -136,7 +143,7 @@ class Scope:
         return self.constant(values, dtype_of(x))
 
     def integers(self, tensor: int | None, otherwise: Any = None, *, shape: Sequence[int] | None = None) -> ir.Value:
-        """As int64, which ONNX takes for sizes and axes. `otherwise` is the attribute that an input replaces."""
+        """A tensor as int64, which ONNX takes for sizes and axes. `otherwise` is the attribute that it replaces."""
         values = otherwise if tensor is None else self.known(tensor)
         if values is not None:
             return self.constant(values if shape is None else np.reshape(values, shape), "int64")
@@ -185,7 +192,8 @@ class Scope:
     def several(
         self, op_type: str, inputs: Sequence[ir.Value | None], dtypes: Sequence[str], **attributes: Any
     ) -> Sequence[ir.Value]:
-        inputs, domain = list(inputs), NVIDIA if op_type.startswith("TRT_") else ""
+        inputs = list(inputs)
+        domain = NVIDIA if op_type.startswith("TRT_") else ""
         while inputs[-1] is None:
             inputs.pop()
         types = tuple(value and dtype_of(value) for value in inputs)
@@ -209,7 +217,7 @@ class Scope:
 
 @cache
 def _first_opset(op_type: str, inputs: tuple[str | None, ...], output: str, lowest: int) -> int | None:
-    """From `lowest` up, the first at which the operator takes these types."""
+    """The first opset, from `lowest` up, at which the operator takes these types."""
 
     def takes(formals: Sequence[Any], dtypes: Sequence[str | None]) -> bool:
         names = (dtype and f"tensor({onnx_type(dtype).name.lower()})" for dtype in dtypes)

@@ -55,7 +55,8 @@ def _made_from(graph: ir.Graph, original: ir.Value, bits: Array, name: str) -> i
         graph.insert_before(first, node)
         return node.outputs[0]
 
-    made, last = original, theirs.ndim - 1
+    made = original
+    last = theirs.ndim - 1
     if not is_equal:
         made = add("Transpose", [made], perm=[*range(last - 1), last, last - 1])
     if theirs.ndim != bits.ndim:

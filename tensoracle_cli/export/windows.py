@@ -44,9 +44,12 @@ def convolution(s: Scope, x: int, kernel_in: int | None = None, bias_in: int | N
 
 
 def deconvolution(s: Scope, x: int, kernel_in: int | None = None, bias_in: int | None = None, /, **attrs: Any) -> Value:
-    sizes, groups, mode = attrs["kernel_size_nd"], attrs["num_groups"], attrs["padding_mode"]
+    sizes = attrs["kernel_size_nd"]
+    groups = attrs["num_groups"]
+    mode = attrs["padding_mode"]
     kernel = _weights(s, x, kernel_in, "kernel", (-1, attrs["num_output_maps"] // groups, *sizes))
-    before, after = np.array(attrs["pre_padding"]), np.array(attrs["post_padding"])
+    before = np.array(attrs["pre_padding"])
+    after = np.array(attrs["post_padding"])
     if mode.startswith("SAME"):
         total = np.maximum(np.multiply(attrs["dilation_nd"], np.subtract(sizes, 1)) + 1 - attrs["stride_nd"], 0)
         before = (total + (mode == "SAME_LOWER")) // 2
@@ -60,7 +63,8 @@ def deconvolution(s: Scope, x: int, kernel_in: int | None = None, bias_in: int |
 
 
 def pooling(s: Scope, x: int, **attrs: Any) -> Value:
-    options, blend = _window(s, x, attrs["window_size_nd"], attrs), attrs["blend_factor"]
+    options = _window(s, x, attrs["window_size_nd"], attrs)
+    blend = attrs["blend_factor"]
     if any(pad >= size for pad, size in zip(options.get("pads", ()), options["kernel_shape"] * 2, strict=False)):
         raise s.refusal("a window may lie wholly in its padding")
     if attrs["type"] == "MAX":
@@ -73,7 +77,10 @@ def pooling(s: Scope, x: int, **attrs: Any) -> Value:
 
 
 def resize(s: Scope, x: int, sizes: int | None = None, **attrs: Any) -> Value:
-    """By sizes, unless the scales are whole: TensorRT samples by the ratio of the sizes, and ONNX by the scale."""
+    """Write a Resize node.
+
+    By sizes, unless the scales are whole: TensorRT samples by the ratio of the sizes, and ONNX by the scale.
+    """
     transformation = attrs["coordinate_transformation"].lower()
     if transformation == "half_pixel" and attrs["selector_for_single_pixel"] == "UPPER":
         transformation = "pytorch_half_pixel"

@@ -124,14 +124,16 @@ def _model(file: File, name: str, axes: AxisNames) -> ir.Model:
 
 def _declare(value: ir.Value, name: str, graph: Graph, tensor: int, axes: AxisNames) -> None:
     about = graph.tensors[tensor]
-    value.name, value.type = name, ir.TensorType(onnx_type(about.dtype))
+    value.name = name
+    value.type = ir.TensorType(onnx_type(about.dtype))
     value.shape = ir.Shape([axes.get((name, axis)) if size < 0 else size for axis, size in enumerate(about.shape)])
 
 
 def _write(scope: Scope, graph: Graph, wanted: Sequence[int]) -> list[ir.Value]:
     outer = scope.layer
     for node in graph.ancestors(wanted, stop=lambda tensor: tensor in scope.values or scope.is_stored(tensor)):
-        scope.layer, start = node, len(scope.nodes)
+        scope.layer = node
+        start = len(scope.nodes)
         if node.op not in _WRITERS:
             raise scope.refusal("ONNX has no such operator")
         made = _WRITERS[node.op](scope, *node.inputs, **node.attrs)

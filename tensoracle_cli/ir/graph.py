@@ -145,7 +145,8 @@ class Graph:
                     found = found.union(*(inside[other] for other in boundaries if other.scope == node.scope))
                     found = found | {node.scope} if node.op in SCOPE_ENTRIES else found - {node.scope}
                 if found != inside[node]:
-                    inside[node], changed = found, True
+                    inside[node] = found
+                    changed = True
         return inside
 
     @cached_property
@@ -169,7 +170,7 @@ class Graph:
 
     @cached_property
     def narrow_arithmetic(self) -> list[str]:
-        """Of fp16 and bf16, those that it computes in. Weights that are only stored narrow do not count."""
+        """The narrow floats that the graph computes in. Weights that are only stored narrow do not count."""
         held = {self.tensors[tensor].dtype for tensor in self.producer if tensor not in self.constants}
         return [name for name, dtype in DTYPE.items() if dtype in held and dtype in LARGEST]
 

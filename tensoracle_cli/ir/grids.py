@@ -7,7 +7,8 @@ from tensoracle_cli.dtypes import LARGEST, SMALLEST_POSITIVE, largest_code
 from tensoracle_cli.ir.rounding import round_to
 from tensoracle_cli.threads import in_runs
 
-E4M3, E8M0 = "float8_e4m3fn", "float8_e8m0fnu"
+E4M3 = "float8_e4m3fn"
+E8M0 = "float8_e8m0fnu"
 _AT_ONCE = 1 << 20  # Values.
 
 
@@ -18,7 +19,7 @@ def row_runs(weights: Array) -> list[slice]:
 
 
 def block_peaks(weights: Array, block: int | None) -> Array:
-    """With no block, of each row."""
+    """The largest magnitude in each block, or with no block in each row."""
     shape = (weights.shape[1] // block, block) if block else (1, weights.shape[1])
     peaks = np.empty((len(weights), shape[0]), weights.dtype)
 
@@ -30,7 +31,7 @@ def block_peaks(weights: Array, block: int | None) -> Array:
 
 
 def over_blocks(values: Array, scales: Array, operation: np.ufunc) -> Array:
-    """Each value with its own block's scale."""
+    """Apply an operation to each value and its own block's scale."""
     return operation(values.reshape(*scales.shape, -1), scales[..., None]).reshape(values.shape)
 
 
@@ -50,6 +51,6 @@ def outer_scale(scales: Array, dtype: str) -> float:
 
 
 def padded(values: Array, depth: int) -> Array:
-    """With zeros at the end of the last axis."""
+    """The values with zeros at the end of the last axis."""
     more = depth - values.shape[-1]
     return np.pad(values, [(0, 0)] * (values.ndim - 1) + [(0, more)]) if more else values

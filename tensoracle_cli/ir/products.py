@@ -41,7 +41,8 @@ class Product:
         attrs = self.node.attrs
         if attrs.get("kernel") is None:
             return self.graph.tensors[self.node.reads[1 - self.data_position]].shape
-        maps, kernel = attrs["num_output_maps"], attrs["kernel_size_nd"]
+        maps = attrs["num_output_maps"]
+        kernel = attrs["kernel_size_nd"]
         return (maps, attrs["kernel"].size // maps // math.prod(kernel), *kernel)
 
     @cached_property
@@ -86,12 +87,12 @@ class Product:
 
     @property
     def reading(self) -> tuple[int, AxisOrder, AxisOrder]:
-        """Equal for matmuls that multiply the same rows."""
+        """A key that is equal for matmuls that multiply the same rows."""
         return self.data, self.layout.data_order, self.layout.depths
 
     @cached_property
     def layout(self) -> Layout:
-        """Of a matmul or an Einsum that has no obstacle."""
+        """The layout of a matmul or an Einsum that has no obstacle."""
         data, weights, result = self._terms
         summed = [letter for letter in data if letter not in result]
         rows = [letter for letter in data if letter in result]

@@ -6,7 +6,7 @@ from enum import Enum
 
 
 class Reason(Enum):
-    """Each value is the sentence for people, with places for a Note's facts."""
+    """Why a layer has its precision. Each value is the sentence for people, with places for a Note's facts."""
 
     KEPT = "kept by --keep or the policy"
     FUSED = "fused into {layer!r}"

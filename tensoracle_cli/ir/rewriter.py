@@ -23,7 +23,8 @@ Shape = tuple[int, ...]
 class Rewriter:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        self.tensors, self.outputs = dict(graph.tensors), dict(graph.outputs)
+        self.tensors = dict(graph.tensors)
+        self.outputs = dict(graph.outputs)
         self._changed: dict[Node, Node] = {}
         self._added: dict[int, Node] = {}  # By the tensor that each makes.
         self._names = {node.name for node in graph.nodes}
@@ -39,12 +40,14 @@ class Rewriter:
         self, served: Node, role: str, op: Op, inputs: Sequence[int | None], made: TensorInfo, /, **attrs: Any
     ) -> int:
         """The layer is named after the one that it serves, and takes that one's index and line in the recipe."""
-        name, count = f"{served.name}:{role}", 1
+        name = f"{served.name}:{role}"
+        count = 1
         while name in self._names:
             count += 1
             name = f"{served.name}:{role}{count}"
         self._names.add(name)
-        number, self._next = self._next, self._next + 1
+        number = self._next
+        self._next = self._next + 1
         self.tensors[number] = made
         self._added[number] = Node(
             served.index,
@@ -62,7 +65,8 @@ class Rewriter:
 
     def add_output(self, first: int, made: TensorInfo) -> int:
         """A further result of the layer that was just added."""
-        number, self._next = self._next, self._next + 1
+        number = self._next
+        self._next = self._next + 1
         self.tensors[number] = made
         self._added[first] = replace(self._added[first], outputs=(*self._added[first].outputs, number))
         return number
@@ -95,7 +99,8 @@ class Builder:
     """Adds layers on behalf of one, and works out their types and shapes. Each method returns a tensor's number."""
 
     def __init__(self, rewriter: Rewriter, node: Node) -> None:
-        self._rewriter, self.node = rewriter, node
+        self._rewriter = rewriter
+        self.node = node
 
     def dtype(self, x: int) -> str:
         return self._rewriter.tensors[x].dtype
@@ -160,7 +165,7 @@ class Builder:
         )
 
     def slice(self, role: str, x: int, axis: int, start: int, size: int) -> int:
-        """With zeros past the end."""
+        """Add a slice of one axis, with zeros past the end."""
         shape = (*self.shape(x)[:axis], size, *self.shape(x)[axis + 1 :])
         mode = "FILL" if start + size > self.shape(x)[axis] else "STRICT_BOUNDS"
         attrs = {"mode": mode, "start": (start,), "shape": (size,), "stride": (1,), "axes": (axis,)}
@@ -170,7 +175,7 @@ class Builder:
         return self.add("shape", Op.SHAPE, [x], "int64", [len(self.shape(x))])
 
     def reshape(self, x: int, shape: int, known: Shape) -> int:
-        """To the shape that a tensor holds. `known` is what can be said of it beforehand."""
+        """Add a reshape to the shape that a tensor holds. `known` is what can be said of that beforehand."""
         return self._shuffle([x, shape], known, _order(()), _order(()), None)
 
     def reduce(self, role: str, function: Reduction, x: int, axes: Sequence[int], *, keep: bool = False) -> int:
@@ -204,16 +209,19 @@ class Builder:
         return self._shuffle([x], _permuted(sizes, second), *orders, None if shape is None else tuple(shape))
 
     def squeeze(self, x: int, axis: int) -> int:
-        shape, axes = self.shape(x), self.constant("axes", [axis], "int32")
+        shape = self.shape(x)
+        axes = self.constant("axes", [axis], "int32")
         return self.add("squeeze", Op.SQUEEZE, [x, axes], self.dtype(x), (*shape[:axis], *shape[axis + 1 :]))
 
     def unsqueeze(self, x: int, axis: int) -> int:
-        shape, axes = self.shape(x), self.constant("axes", [axis], "int32")
+        shape = self.shape(x)
+        axes = self.constant("axes", [axis], "int32")
         return self.add("unsqueeze", Op.UNSQUEEZE, [x, axes], self.dtype(x), (*shape[:axis], 1, *shape[axis:]))
 
     def with_leading_axes_of(self, x: int, other: int) -> int:
         """x is (rows, N), and becomes (the axes of `other` but its last, N)."""
-        leading, width = self.shape(other)[:-1], self.shape(x)[-1]
+        leading = self.shape(other)[:-1]
+        width = self.shape(x)[-1]
         if leading.count(-1) <= 1 and 0 not in leading:
             return self.shuffle(x, shape=(*leading, width))
         sizes = self.shape_of(other)
@@ -231,7 +239,7 @@ class Builder:
         return self.add(role, Op.MATRIX_MULTIPLY, [x, weights], self.dtype(x), shape, op0="NONE", op1="TRANSPOSE")
 
     def attention(self, query: int, key: int, value: int, mask: int | None, *, causal: bool) -> int:
-        """Where the GPU has no fused kernel for it, TensorRT may take it apart again."""
+        """Add an attention layer. Where the GPU has no fused kernel for it, TensorRT may take it apart again."""
         attrs = {
             "norm_op": "SOFTMAX",
             "causal_kind": "UPPER_LEFT" if causal else "NONE",
@@ -246,8 +254,9 @@ class Builder:
         return self.add(f"{role}_quantize", Op.QUANTIZE, [x, scale], codes, self.shape(x), axis=axis)
 
     def quantize_blocks(self, x: int, outer: int | None, codes: str, blocks: Blocks) -> tuple[int, int]:
-        """Along the last axis. Returns the codes and their scales."""
-        shape, size = self.shape(x), blocks.sizes[0]
+        """Quantize blocks along the last axis. Returns the codes and their scales."""
+        shape = self.shape(x)
+        size = blocks.sizes[0]
         attrs = {"axis": len(shape) - 1, "block_size": size, "block_shape": ()}
         inputs = [x] if outer is None else [x, outer]
         made = self.add("input_quantize", Op.DYNAMIC_QUANTIZE, inputs, codes, shape, **attrs)

@@ -53,7 +53,7 @@ def _round_by_adding(x: Array, result: Array, mantissa: int, lowest_exponent: in
 
 
 def overflows(x: Array, dtype: str) -> Array | None:
-    """Where finite values would become infinite in this type; None where there are none."""
+    """The places where finite values would become infinite in this type; None where there are none."""
     largest = LARGEST.get(dtype)
     if largest is None or x.size == 0 or (-largest <= x.min() and x.max() <= largest):
         return None
@@ -69,6 +69,6 @@ def quantize(x: Array, dtype: str) -> Array:
 
 
 def scale_for(peaks: Array, dtype: str) -> Array:
-    """Any scale gives zeros for values that are all zero, but TensorRT needs a positive one."""
+    """The scale that takes a peak to the largest code. A peak of 0 gets a positive one, as TensorRT needs."""
     scale = np.asarray(peaks, np.float32) / np.float32(largest_code(dtype))
     return np.where(scale >= np.finfo(np.float32).tiny, scale, np.float32(1))

@@ -74,7 +74,8 @@ class Accumulator:
         lost_parts: bool = False,
     ) -> None:
         """`rows`: whether to take the row metrics. With None they are taken unless an array is large."""
-        self._allow_inf, self._must_take_rows = allow_inf, rows
+        self._allow_inf = allow_inf
+        self._must_take_rows = rows
         self.rows = None if rows is False else RowFigures()
         self.lost_parts = LostParts() if lost_parts else None
         self.masked_count = 0
@@ -141,7 +142,8 @@ class Accumulator:
         c[...] = candidate
         r[...] = reference
         if _loses_digits(candidate) or _loses_digits(reference):
-            (c_high, c_low), (r_high, r_low) = _halves(candidate), _halves(reference)
+            (c_high, c_low) = _halves(candidate)
+            (r_high, r_low) = _halves(reference)
             np.add(c_high - r_high, c_low - r_low, out=d)
         else:
             np.subtract(c, r, out=d)
@@ -284,7 +286,8 @@ def compare_outputs(
     Where `mask`, which has the shape of their leading axes, is 0 they are left out. With `allow_inf`, equal infinities
     agree.
     """
-    ours, theirs = widen(np.asarray(candidate)), widen(np.asarray(reference))
+    ours = widen(np.asarray(candidate))
+    theirs = widen(np.asarray(reference))
     for side, array in (("candidate", ours), ("reference", theirs)):
         if array.dtype.kind not in "biuf":
             raise InputError(f"the {side} contains {array.dtype} values, not real numbers")

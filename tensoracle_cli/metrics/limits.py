@@ -50,7 +50,7 @@ class Limit:
 
     @classmethod
     def of(cls, settings: Mapping[str, Any]) -> "Limit":
-        """From the keys of a limits file. None is a key that was not given."""
+        """Make a limit from the keys of a limits file. None is a key that was not given."""
         given = {name: value for name, value in settings.items() if value is not None}
         given |= {name: checked_limit(name, given[name]) for name in _BOUNDS if name in given}
         for name, kind, what in (("mask", str, "a name"), *((name, bool, "true or false") for name in _SWITCHES)):
@@ -67,7 +67,7 @@ class Limit:
         return {name: value for name in ("mask", *_SWITCHES) if (value := getattr(self, name)) is not None}
 
     def tightened(self, factor: float) -> "Limit":
-        """For errors of this share of the size. A floor goes no lower than 0."""
+        """The limit for errors of this share of the size. A floor goes no lower than 0."""
         bounds = {}
         for name, value in self.given().items():
             share = factor ** _ERROR_POWERS.get(name, 1)
@@ -122,7 +122,7 @@ class Limits:
         return any(limit.per_sample for limit in (self.flags, *self.tables.values()))
 
     def named_outputs(self, outputs: Collection[str]) -> list[str]:
-        """Those that have a table. One for a misspelt output would judge nothing in silence, so it is an error."""
+        """The outputs that have a table. A table for a misspelt output would judge nothing, so it is an error."""
         found = []
         for name in (name for _, name in self.tables if name is not None):
             if not (matches := matching(name, outputs)):

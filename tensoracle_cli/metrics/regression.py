@@ -66,7 +66,8 @@ class Earlier:
             figures = [("relative_l2_error", "rel L2", False)]
             figures += [(m.figure, m.title, m.is_floor) for m in ROW_METRICS if m.limit in verdict.limit.rows]
             for name, title, is_floor in figures:
-                old, new = self.number("precisions", precision, side, output, name), getattr(verdict.comparison, name)
+                old = self.number("precisions", precision, side, output, name)
+                new = getattr(verdict.comparison, name)
                 if old is not None and is_floor:
                     yield self.change(output, f"1 - {title}", 1 - old, None if new is None else 1 - new)
                 elif old is not None:

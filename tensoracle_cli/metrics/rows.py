@@ -29,7 +29,8 @@ def row_length(shape: tuple[int, ...]) -> int:
 
 def cuts(shape: tuple[int, ...]) -> Iterator[tuple[range, range]]:
     """Rows and columns, such that the blocks follow one another in C order."""
-    count, length = math.prod(shape[:-1]), row_length(shape)
+    count = math.prod(shape[:-1])
+    length = row_length(shape)
     step = max(1, BLOCK // max(length, 1))
     for first in range(0, count if length else 0, step):
         for column in range(0, length, BLOCK):
@@ -45,14 +46,16 @@ def blocks_of(candidate: Array, reference: Array) -> Iterator[Block]:
 
 class RowFigures:
     def __init__(self) -> None:
-        self._count, self.longest = 0, 0
+        self._count = 0
+        self.longest = 0
         self._totals = [math.inf if metric.of_worst_row else 0.0 for metric in ROW_METRICS]
         self._states: list[State] = []
         self._seen: Array = np.zeros(0, bool)
 
     def add(self, block: Block, length: int, kept: Array | None, agreed: Array | None) -> None:
         """`kept` is false where a mask leaves an element out. `agreed` marks equal infinities."""
-        ours, theirs = block.candidate.astype(np.float64), block.reference.astype(np.float64)
+        ours = block.candidate.astype(np.float64)
+        theirs = block.reference.astype(np.float64)
         states = []
         for metric in ROW_METRICS:
             # An infinity means something to a softmax, and nothing to a cosine.
@@ -64,11 +67,14 @@ class RowFigures:
         if block.column:
             states = [metric.join(*pair) for metric, *pair in zip(ROW_METRICS, self._states, states, strict=True)]
             seen |= self._seen
-        self._states, self._seen, self.longest = states, seen, max(self.longest, length)
+        self._states = states
+        self._seen = seen
+        self.longest = max(self.longest, length)
         if block.column + ours.shape[1] == length and seen.any():
             self._count += int(seen.sum())
             for slot, (metric, state) in enumerate(zip(ROW_METRICS, states, strict=True)):
-                values, total = metric.finish(state)[seen], self._totals[slot]
+                values = metric.finish(state)[seen]
+                total = self._totals[slot]
                 self._totals[slot] = float(values.min(initial=total) if metric.of_worst_row else total + values.sum())
 
     def result(self) -> dict[str, float]:

@@ -40,14 +40,17 @@ def assess(
     one_rounding = max((_ONE_ROUNDING[precision] for precision in held), default=0.0)
     found = {}
     for name, verdict in engine.items():
-        figures, carried = verdict.comparison, noisy and noisy[name].comparison.relative_l2_error
+        figures = verdict.comparison
+        carried = noisy and noisy[name].comparison.relative_l2_error
         noise = max(FP32_LIMIT, FP32_LIMIT_PER_TERM * depth, FACTOR * (carried or 0))
         predicted = [rounding[name].comparison.relative_l2_error for rounding in roundings]
         errors = [error for error in predicted if error is not None]
         # Integers may flip at a tie, and an oracle that overflows predicts no range.
         if figures.mismatch_count is not None or figures.reference_nonfinite_count or len(errors) < len(predicted):
             continue
-        low, high, measured = min(errors, default=0.0), max(errors, default=0.0), figures.relative_l2_error
+        low = min(errors, default=0.0)
+        high = max(errors, default=0.0)
+        measured = figures.relative_l2_error
         ceiling = max(noise, factor * max(high, one_rounding))
         has_floor = low > max(noise, 2 * one_rounding) and figures.element_count >= _ENOUGH_VALUES
         span = " to ".join(dict.fromkeys(f"{error:.3g}" for error in (low, high)))

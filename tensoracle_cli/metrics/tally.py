@@ -47,12 +47,16 @@ class _Output:
 
 class Tally:
     def __init__(self, limits: Limits, precision: str | None, *, histogram: bool = True, rows: bool = True) -> None:
-        self._limits, self._precision, self._histogram, self._rows = limits, precision, histogram, rows
+        self._limits = limits
+        self._precision = precision
+        self._histogram = histogram
+        self._rows = rows
         self._outputs: dict[str, _Output] = {}
         self.unreferenced: dict[str, str | None] = {}  # An output -> the first sample whose reference lacks it.
 
     def add(self, candidate: Mapping[str, Values], reference: Mapping[str, Values], sample: Sample) -> None:
-        pairs, where = pair_names(candidate, reference), f" in {sample.name}" if sample.name else ""
+        pairs = pair_names(candidate, reference)
+        where = f" in {sample.name}" if sample.name else ""
         names = {theirs: theirs if ours is None else ours for theirs, ours in pairs.items()}
         masks = self._masks({name: reference[theirs].shape for theirs, name in names.items()}, sample)
         for theirs, ours in pairs.items():
@@ -161,7 +165,10 @@ def tally(
     precision: str | None = None,
     samples: Collection[Sample] | None = None,
 ) -> dict[str, Verdict]:
-    """With no limits, just the figures of the whole arrays, in which equal infinities agree."""
+    """Compare the outputs of each sample, and give a verdict on each output.
+
+    With no limits, just the figures of the whole arrays, in which equal infinities agree.
+    """
     found = (
         Tally(Limits(flags=Limit(allow_inf=True)), precision, rows=False)
         if limits is None

@@ -34,7 +34,8 @@ class Verdict:
         """How much of its tightest limit the error takes. Above 1 it fails. A floor counts by its distance from 1."""
         if self.limit.per_sample and self.of_worst_sample:
             return self.of_worst_sample.share_of_limit
-        figures, limit = self.comparison, self.limit
+        figures = self.comparison
+        limit = self.limit
         pairs = [
             (figures.relative_l2_error, limit.max_rel_l2, False),
             (figures.cosine_similarity, limit.min_cosine, True),
@@ -50,7 +51,7 @@ class Verdict:
 
     @property
     def severity(self) -> float:
-        """For finding the worst sample."""
+        """A key by which to find the worst sample."""
         found = self.comparison.relative_l2_error if self.share_of_limit is None else self.share_of_limit
         return math.inf if found is None else found
 
@@ -93,11 +94,13 @@ def _judged(figures: OutputComparison, limit: Limit, row_length: int) -> Verdict
     if defects:
         return Verdict(figures, limit, tuple(defects), Limit())
 
-    problems, passing = [], {}
+    problems = []
+    passing = {}
     if figures.outside_tolerance_count:
         problems.append(f"{figures.outside_tolerance_count:,} of {figures.element_count:,} values are out of tolerance")
         passing["atol"] = _rounded_up(figures.passing_atol)
-    relative, cosine = figures.relative_l2_error, figures.cosine_similarity
+    relative = figures.relative_l2_error
+    cosine = figures.cosine_similarity
     if limit.max_rel_l2 is not None and (relative is None or relative > limit.max_rel_l2):
         found = "undefined, as the reference is zero" if relative is None else f"{relative:.3g}"
         problems.append(f"the relative L2 error is {found}; the limit is {limit.max_rel_l2:g}")
@@ -109,7 +112,8 @@ def _judged(figures: OutputComparison, limit: Limit, row_length: int) -> Verdict
         passing["min_cosine"] = _rounded_down(cosine)
     # Equal integers meet any limit.
     for metric in (each for each in ROW_METRICS if each.limit in limit.rows and figures.mismatch_count is None):
-        value, bound = getattr(figures, metric.figure), limit.rows[metric.limit]
+        value = getattr(figures, metric.figure)
+        bound = limit.rows[metric.limit]
         if metric.needs_a_choice and row_length == 1:
             problems.append(f"a row has one element, so {metric.title} says nothing")
         elif value is None or (value < bound if metric.is_floor else value > bound):
@@ -120,7 +124,7 @@ def _judged(figures: OutputComparison, limit: Limit, row_length: int) -> Verdict
 
 
 def _rounded_down(value: float | None) -> float | None:
-    """To three digits of its distance from 1."""
+    """A floor, rounded down to three digits of its distance from 1."""
     if value is None or value <= 0:
         return None
     return float(1 - Context(prec=3, rounding=ROUND_CEILING).subtract(1, Decimal(value)))

@@ -19,8 +19,9 @@ _SWAPS = "/proc/swaps"
 
 @cache
 def memory_bytes() -> int:
-    """All that there is, used or not, with swap."""
-    limits, swap = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")], 0
+    """The machine's memory, used or not, with swap."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    swap = 0
     for path in _CONTAINER_LIMITS:
         with suppress(OSError, ValueError):
             limits.append(int(Path(path).read_bytes()))
@@ -30,7 +31,7 @@ def memory_bytes() -> int:
 
 
 def weight_bytes(graph: Graph) -> int:
-    """As a plan stores them."""
+    """The size of a graph's weights, as a plan stores them."""
     stored = (
         value for node in graph.nodes for name in WEIGHT_ATTRIBUTES if (value := node.attrs.get(name)) is not None
     )

@@ -26,7 +26,8 @@ def _its_types(graph: Graph) -> str:
 
 def _by_recipe(definition: Definition, precision: AnyPrecision) -> AnyPrecision:
     """A name that is a tensor type's must show in the network. Any other means what the recipe takes it to."""
-    graph, ignores = definition.graph, f"{definition.name} ignores the precision"
+    graph = definition.graph
+    ignores = f"{definition.name} ignores the precision"
     if precision == FP32 and graph.has_narrow_layers:
         _require_known_codes(graph)
         raise InputError(f"at fp32 the network computes in {listing(graph.narrow_types)}: {ignores}")

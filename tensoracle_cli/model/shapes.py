@@ -29,7 +29,8 @@ class Shapes:
 def resolve_shapes(
     graph: Graph, flags: Mapping[str, InputShape], declared: Mapping[str, InputShape], samples: Samples
 ) -> Shapes:
-    inputs, shapes = graph.io.inputs, Shapes()
+    inputs = graph.io.inputs
+    shapes = Shapes()
     for name in declared.keys() - inputs.keys():
         raise _not_an_input("the declaration", name, inputs)
     flags = _expanded(flags, inputs)
@@ -38,7 +39,8 @@ def resolve_shapes(
         if chosen is None and -1 not in spec.shape:
             chosen = InputShape.fixed(spec.shape)
         elif chosen is None and samples:
-            chosen, giver = samples.span(name, inputs), "the data"
+            chosen = samples.span(name, inputs)
+            giver = "the data"
             shapes.from_data[name] = str(chosen)
         if chosen is None:
             shapes.unknown.append(name)
@@ -85,8 +87,9 @@ def require_shape_inputs(flags: Mapping[str, ValueRange], graph: Graph, deciding
 
 
 def values_from_data(graph: Graph, names: Collection[str], samples: Samples) -> dict[str, list[int]]:
-    """Without --values, an input that decides a shape is built for the one value that the data gives it."""
-    for name in names if not samples else ():
+    """The values of the inputs that decide a shape, from the first sample. Without --values, the plan is for those."""
+    if names and not samples:
+        name = next(iter(names))
         example = ":".join("x".join([each] * math.prod(graph.io.inputs[name].shape)) for each in ("1", "16", "32"))
         raise InputError(
             f"the values of input {name!r} decide a shape, and nothing says what they may be",

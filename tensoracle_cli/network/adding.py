@@ -100,7 +100,7 @@ _ATTENTION_INPUTS = ("mask", "normalization_quantize_scale", "query_lengths", "k
 
 
 def add_layer(network: Network, node: Node, inputs: Sequence[Any], dtypes: Sequence[str]) -> Any:
-    """Returns the layer, or for attention the object that stands for its two."""
+    """Add a node to the network. Returns its layer, or for attention the object that stands for its two."""
     method, arguments = _CONSTRUCTORS[node.op]
     layer = getattr(network.raw, method)(*arguments(_Call(network, inputs, node.attrs, dtypes)))
     if layer is None:

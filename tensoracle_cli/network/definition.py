@@ -20,7 +20,7 @@ from tensoracle_cli.network.reservations import Reservations
 
 
 def shape_of(tensor: Any) -> tuple[int, ...] | None:
-    """None, with the reason in the log, where the layer that makes it has a wrong shape or type."""
+    """A tensor's shape. None, with the reason in the log, where the layer that makes it has a wrong shape or type."""
     try:
         return tuple(tensor.shape)
     except (ValueError, RuntimeError):
@@ -30,8 +30,10 @@ def shape_of(tensor: Any) -> tuple[int, ...] | None:
 class Network:
     def __init__(self, loaded: Loaded, recognize: Callable[[Array], Deferred | None] = lambda _: None) -> None:
         """`recognize` knows the arrays that need no copy, since a file has them."""
-        self.recognize, self.reservations = recognize, Reservations()
-        self.trt, self.log = loaded.trt, loaded.log
+        self.recognize = recognize
+        self.reservations = Reservations()
+        self.trt = loaded.trt
+        self.log = loaded.log
         self.log.errors.clear()
         self.raw = loaded.builder.create_network(1 << int(self.trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
         self.origins: dict[int, Origin | None] = {}
@@ -82,7 +84,8 @@ class Network:
     def replace_output(self, old: Any, new: Any) -> None:
         """Put a tensor in an output's place, with its name and position."""
         outputs = [self.raw.get_output(i) for i in range(self.raw.num_outputs)]
-        name, old.name = old.name, f"{old.name}:before"
+        name = old.name
+        old.name = f"{old.name}:before"
         new.name = name
         for tensor in outputs:
             self.raw.unmark_output(tensor)

@@ -37,7 +37,8 @@ def facade() -> Any:
                 super().__init__(*args, **kwargs)
 
         def _own(self, dtype: str, data: Array, count: int) -> tuple[Any, int, int]:
-            self.data, self.floats = data, data.view(np.float32) if dtype == "float32" else None
+            self.data = data
+            self.floats = data.view(np.float32) if dtype == "float32" else None
             return trt_dtype(dtype), data.ctypes.data if count else 0, count
 
     class OnnxParser(trt.OnnxParser):  # type: ignore[name-defined, misc]
@@ -77,7 +78,10 @@ def borrowed_weights(array: Array) -> tuple[Any, Array]:
 
 
 def _acceptable(array: Array, *, copy: bool) -> tuple[str, Array, int]:
-    """Any order and byte order will do, and float64 becomes float32, which is the widest that TensorRT has."""
+    """An array in a form that TensorRT takes.
+
+    Any order and byte order will do, and float64 becomes float32, which is the widest that TensorRT has.
+    """
     dtype = "float32" if array.dtype.name == "float64" else array.dtype.name
     if dtype not in TENSORRT_DTYPE:
         raise InputError(f"TensorRT has no {dtype} weights", origin=users_line())

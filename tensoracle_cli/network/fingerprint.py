@@ -18,7 +18,7 @@ _ELSEWHERE = {
 
 
 def of_values(graph: Graph) -> str:
-    """Of all that a Graph computes. Its layers' names are no part of that."""
+    """A digest of all that a Graph computes. Its layers' names are no part of that."""
     layers = [
         [
             node.index,
@@ -45,8 +45,9 @@ def is_whole(graph: Graph) -> bool:
 
 
 def of_the_rest(readback: Readback) -> str:
-    """Of what the network has and its Graph lacks: every further property, so that a newer library's are in it too."""
-    network, graph = readback.network, readback.graph
+    """A digest of each property that the network has and its Graph lacks, so that a newer library's are in it too."""
+    network = readback.network
+    graph = readback.graph
     with network.log.ignored():
         layers = [_further_properties(readback.layers[node.index], network.trt) for node in graph.nodes]
         edges = [

@@ -46,7 +46,7 @@ def installed_version(module: str, *preferred: str) -> str | None:
 
 
 def _version_beside(module: str, *stems: str) -> str | None:
-    """From the name of a dist-info folder beside the module: importing it takes far longer."""
+    """The version in the name of a dist-info folder beside the module. Importing the module takes far longer."""
     spec = PathFinder.find_spec(module)
     items = os.listdir(os.path.dirname(os.path.dirname(spec.origin))) if spec and spec.origin else []
     for stem in stems:

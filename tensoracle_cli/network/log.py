@@ -70,7 +70,7 @@ def make_log(trt: Any) -> Any:
 
         @contextmanager
         def ignored(self) -> Iterator[None]:
-            """For getters that log errors which mean nothing."""
+            """Drop what the block logs, for getters that log errors which mean nothing."""
             count = len(self.errors)
             try:
                 yield

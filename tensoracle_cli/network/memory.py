@@ -90,7 +90,8 @@ def _reachable(frame: FrameType | None) -> Iterator[object]:
 
 def _span(item: Any) -> tuple[int, int] | None:
     """Goes by the type alone: asking an unknown object for an attribute can run its code."""
-    kind, torch = type(item), sys.modules.get("torch")
+    kind = type(item)
+    torch = sys.modules.get("torch")
     if issubclass(kind, np.ndarray):
         # A strided view would be read as if it were contiguous, which gives other values than the user sees.
         return (item.ctypes.data, item.nbytes) if item.flags.c_contiguous else None

@@ -116,7 +116,7 @@ class Readback:
         return nodes
 
     def _attention(self, node: Node, attention: Any) -> Node:
-        """Its two boundary layers become one node."""
+        """Read an attention's two boundary layers as one node."""
         scale = attention.normalization_quantize_scale
         optional = [attention.mask, scale, attention.query_lengths, attention.key_value_lengths]
         inputs = self._numbers_of([*(attention.get_input(k) for k in range(3)), *optional])

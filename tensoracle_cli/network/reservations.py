@@ -30,7 +30,8 @@ class Reservations:
         """TensorRT's Weights for them. The caller keeps `deferred` alive."""
         pages = mmap.mmap(-1, deferred.nbytes, mmap.MAP_PRIVATE)
         address = np.frombuffer(pages, np.uint8).ctypes.data
-        self._standing[address], self._pages[address] = deferred, pages
+        self._standing[address] = deferred
+        self._pages[address] = pages
         weights = current().trt.Weights(trt_dtype(deferred.dtype.name), address, deferred.size)
         if deferred.dtype == np.float32 and weights.numpy().ctypes.data != address:
             raise BuildError("this TensorRT release copies weights as they are read back, which tensoracle cannot use")
@@ -45,7 +46,7 @@ class Reservations:
         return found if found and (found.dtype, found.size) == (values.dtype, values.size) else values
 
     def make_real(self, weights: object) -> None:
-        """For good: a recipe has asked a layer for its weights, and may change them where they are."""
+        """Fill in reserved weights for good: a recipe has asked a layer for them, and may change them in place."""
         if isinstance(weights, np.ndarray) and (deferred := self._standing.pop(weights.ctypes.data, None)):
             self._fill(weights.ctypes.data, deferred)
 

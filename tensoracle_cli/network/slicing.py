@@ -11,7 +11,7 @@ from tensoracle_cli.network.library import current
 
 
 def _explicit(index: Any, rank: int) -> list[Any]:
-    """With one entry for each axis, beside any None."""
+    """The index with one entry for each axis, beside any None."""
     parts = list(index) if isinstance(index, tuple) else [index]
     for part in parts:
         for each in (part.start, part.stop, part.step) if isinstance(part, slice) else [part]:
@@ -35,7 +35,8 @@ class Indexer:
     """`add` names a layer after its role, and gives its output."""
 
     def __init__(self, network: Any, add: Callable[[str, Any], Any]) -> None:
-        self._network, self._add = network, add
+        self._network = network
+        self._add = add
 
     def index(self, x: Any, index: Any) -> Any:
         axis = 0
@@ -57,7 +58,8 @@ class Indexer:
         return self._add("squeeze", self._network.add_squeeze(self._cut(x, axis, start, 1, 1), self._tensor(axis)))
 
     def _slice(self, x: Any, axis: int, part: slice) -> Any:
-        step, length = 1 if part.step is None else operator.index(part.step), self._length(x, axis)
+        step = 1 if part.step is None else operator.index(part.step)
+        length = self._length(x, axis)
         if not step:
             raise InputError("a slice's step cannot be 0")
         low, high = (0, length) if step > 0 else (-1, self._apply("SUM", length, -1))
@@ -72,7 +74,8 @@ class Indexer:
                 else self._apply("MIN", given, high)
             )
 
-        start, stop = bound(part.start, low if step > 0 else high), bound(part.stop, high if step > 0 else low)
+        start = bound(part.start, low if step > 0 else high)
+        stop = bound(part.stop, high if step > 0 else low)
         span = self._apply("MAX", self._apply("SUB", *((stop, start) if step > 0 else (start, stop))), 0)
         count = span if abs(step) == 1 else self._apply("FLOOR_DIV", self._apply("SUM", span, abs(step) - 1), abs(step))
         return self._cut(x, axis, start if step > 0 else self._apply("MAX", start, 0), count, step)

@@ -14,7 +14,8 @@ from tensoracle_cli.network.readback import Readback
 
 def write_back(readback: Readback, plain: Graph, meant: Graph) -> Readback:
     """`readback` holds `plain`, or a network that equals it. Returns the changed network, read again."""
-    network, handles = readback.network, dict(enumerate(readback.handles))
+    network = readback.network
+    handles = dict(enumerate(readback.handles))
     network.log.errors.clear()
     network.note_origins(None)
     for name, tensor in plain.outputs.items():
@@ -44,7 +45,7 @@ def write_back(readback: Readback, plain: Graph, meant: Graph) -> Readback:
 
 
 def _can_stay(plain: Graph, original: Node, meant: Graph, node: Node) -> bool:
-    """It is the user's own layer, with at most other inputs of the same types."""
+    """Whether a node is the user's own layer, with at most other inputs of the same types."""
     if node.attrs is not original.attrs or (node.op, node.outputs) != (original.op, original.outputs):
         return False
     pairs = zip((*original.outputs, *original.reads), (*node.outputs, *node.reads), strict=True)

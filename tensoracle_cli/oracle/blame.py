@@ -14,7 +14,7 @@ from tensoracle_cli.oracle.pairing import Error, Pairing
 
 @dataclass
 class Blame:
-    """Of one group of a Pairing, over the batches so far."""
+    """The errors of one group of a Pairing, over the batches so far."""
 
     local: Error = field(default_factory=Error)  # Given exact inputs.
     accumulated: Error = field(default_factory=Error)
@@ -46,7 +46,9 @@ def add_blame(
     blames: dict[Node, Blame], pairing: Pairing, inputs: Mapping[str, Array], advance: Callable[[], None] = lambda: None
 ) -> float:
     """Adds one batch to `blames`, in the order in which the groups run. Returns its worst output's error."""
-    ours, twin, exact_outputs = pairing.ours, pairing.twin, pairing.theirs.graph.outputs
+    ours = pairing.ours
+    twin = pairing.twin
+    exact_outputs = pairing.theirs.graph.outputs
     claims = Counter(twin[t] for node in pairing.groups for t in (*pairing.sources[node], *pairing.results[node]))
     truth = _ExactValues(pairing.theirs, inputs, claims + Counter(exact_outputs.values()))
     live, steps = ours.start(inputs)
@@ -55,7 +57,8 @@ def add_blame(
         node, _, outputs = step
         if node not in pairing.groups:
             continue
-        blame, actual = blames.setdefault(node, Blame()), dict(zip(node.outputs, outputs, strict=True))
+        blame = blames.setdefault(node, Blame())
+        actual = dict(zip(node.outputs, outputs, strict=True))
         for tensor, local in zip(pairing.results[node], pairing.alone(node, inputs, truth.claim), strict=True):
             exact = truth.claim(twin[tensor])
             blame.local.add(local, exact)

@@ -60,9 +60,12 @@ class Evaluator:
         kept: ConstantCache | None = None,
         watch: Callable[[Step], None] = lambda _: None,
     ) -> None:
-        self.graph, self.kept, self._watch = graph, kept or ConstantCache(), watch
+        self.graph = graph
+        self.kept = kept or ConstantCache()
+        self._watch = watch
         self.overflowed: dict[Node, Overflow] = {}
-        self._strict, self._bounded = rounding == "strict", bounded
+        self._strict = rounding == "strict"
+        self._bounded = bounded
 
     def evaluate(self, node: Node, inputs: list[Any]) -> list[Array]:
         if node.op not in _OPS:
@@ -96,7 +99,8 @@ class Evaluator:
         return values[tensor] if tensor in values else self.constant(tensor)
 
     def constant(self, tensor: int) -> Array:
-        kept, key = self.kept, self._key
+        kept = self.kept
+        key = self._key
         if key(tensor) in kept.values:
             return kept.values[key(tensor)]
         values: Values = {}

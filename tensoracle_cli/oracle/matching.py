@@ -12,14 +12,16 @@ def counterparts(narrow: Graph, exact: Graph, *, same_tensors: bool) -> dict[int
 
     Otherwise a recipe has made each by itself, and layers with no name are aligned by order, kind and shape.
     """
-    ours, theirs = _computing(narrow), _computing(exact)
+    ours = _computing(narrow)
+    theirs = _computing(exact)
     if same_tensors:
         pairs = {node: exact.producer[node.outputs[0]] for node in ours if node.outputs[0] in exact.producer}
     else:
         named = {node.name: node for node in theirs if not is_automatic(node.name)}
         pairs = {node: named[node.name] for node in ours if node.name in named}
         taken = set(pairs.values())
-        ours, theirs = [node for node in ours if node not in pairs], [node for node in theirs if node not in taken]
+        ours = [node for node in ours if node not in pairs]
+        theirs = [node for node in theirs if node not in taken]
         left, right = [
             [(node.kind, graph.tensors[node.outputs[0]].shape) for node in nodes]
             for graph, nodes in ((narrow, ours), (exact, theirs))
@@ -46,7 +48,8 @@ def _computing(graph: Graph) -> list[Node]:
 
 
 def _alike(narrow: Graph, ours: int, exact: Graph, theirs: int) -> bool:
-    a, b = narrow.tensors[ours], exact.tensors[theirs]
+    a = narrow.tensors[ours]
+    b = exact.tensors[theirs]
     same_shape = len(a.shape) == len(b.shape) and all(
         x == y or -1 in (x, y) for x, y in zip(a.shape, b.shape, strict=True)
     )

@@ -13,11 +13,12 @@ _LEAST, _MOST = 3e-7, 3.5e-5  # TF32 gives 3e-4, and must still stand out by mor
 
 
 class NoisyOracle(Oracle):
-    """Each product with weights errs at random, by what its depth allows."""
+    """An oracle in which each product with weights errs at random, by what its depth allows."""
 
     def __init__(self, graph: Graph) -> None:
         super().__init__(graph)
-        self._products, self._random = products_of(self.graph), np.random.default_rng(0)
+        self._products = products_of(self.graph)
+        self._random = np.random.default_rng(0)
 
     def _apply(self, node: Node, inputs: list[Any]) -> Any:
         result = super()._apply(node, inputs)

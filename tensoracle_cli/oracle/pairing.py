@@ -32,7 +32,8 @@ class Error:
             return self
         if not (both := np.isfinite(exact) & np.isfinite(found)).all():
             self.broke |= bool((np.isfinite(exact) & ~both).any())
-            found, exact = found[both], exact[both]
+            found = found[both]
+            exact = exact[both]
         reference = exact.astype(np.float64).ravel()
         difference = found.ravel() - reference
         self.count += reference.size
@@ -57,7 +58,8 @@ class Pairing:
     def __init__(self, narrow: Graph, exact: Graph, rounding: str, *, same_tensors: bool) -> None:
         self.clipped: dict[Node, float] = {}  # The largest share of values that each Quantize layer has clipped.
         self.watch = partial(_note_clipping, narrow, self.clipped)
-        self.ours, self.theirs = Oracle(narrow, rounding, watch=self.watch), Oracle(exact)
+        self.ours = Oracle(narrow, rounding, watch=self.watch)
+        self.theirs = Oracle(exact)
         graph = self.ours.graph
         self._alone = Evaluator(graph, rounding, kept=self.ours.kept)
         self.twin = twin = counterparts(graph, self.theirs.graph, same_tensors=same_tensors)
@@ -81,7 +83,8 @@ class Pairing:
 
         The rounding at a cast back to fp32 is the narrow layer's before it, and not the wide layer's after it.
         """
-        graph, wanted = self.ours.graph, self.results[node]
+        graph = self.ours.graph
+        wanted = self.results[node]
         known: Values = {tensor: inputs[name] for name, tensor in graph.inputs.items()}
         known |= {tensor: exact(self.twin[tensor]) for tensor in self.sources[node]}
 

@@ -36,12 +36,15 @@ def reaches(
     found = dict.fromkeys(own, Reach(0.0))
     if not layers:
         return found
-    sweep, left, at_once = _Sweep(pairing, inputs, advance), trials, -(-trials // _ROUNDS)
+    sweep = _Sweep(pairing, inputs, advance)
+    left = trials
+    at_once = -(-trials // _ROUNDS)
     runs: dict[Run, float] = {}
     chosen = _divided(layers, trials if len(layers) <= trials else at_once)
     while chosen:
         runs |= sweep.errors(chosen)
-        left, chosen = left - len(chosen), []
+        left = left - len(chosen)
+        chosen = []
         for run in sorted((run for run in runs if len(run) > 1), key=lambda run: -runs[run]):
             parts = _divided(run, _PARTS)
             if len(chosen) + len(parts) > left or len(chosen) >= at_once:
@@ -64,8 +67,13 @@ class _Sweep:
     """One fp32 run, from which each trial branches off at its first narrow layer."""
 
     def __init__(self, pairing: Pairing, inputs: Mapping[str, Array], advance: Callable[[], None]) -> None:
-        self._pairing, self._inputs, self._advance, self._oracle = pairing, inputs, advance, pairing.theirs
-        self._exact, schedule, twin = self._oracle.run(inputs), self._oracle.schedule, pairing.twin
+        self._pairing = pairing
+        self._inputs = inputs
+        self._advance = advance
+        self._oracle = pairing.theirs
+        self._exact = self._oracle.run(inputs)
+        schedule = self._oracle.schedule
+        twin = pairing.twin
         made_at = {tensor: place for place, node in enumerate(schedule) for tensor in node.outputs}
         self._place = {node: max(made_at.get(twin[t], 0) for t in made) for node, made in pairing.results.items()}
         # A group may read a value that fp32 has finished with, as fused attention does its query.
@@ -77,10 +85,13 @@ class _Sweep:
             self._spent[last[tensor]].append(tensor)
 
     def errors(self, runs: Sequence[Run]) -> dict[Run, float]:
-        values, reached, found = self._oracle.start(self._inputs)[0], 0, {}
+        values = self._oracle.start(self._inputs)[0]
+        reached = 0
+        found = {}
         for start, run in sorted(((min(map(self._place.__getitem__, run)), run) for run in runs), key=lambda p: p[0]):
             self._continue(values, range(reached, start), ())
-            reached, found[run] = start, self._error(dict(values), start, run)
+            reached = start
+            found[run] = self._error(dict(values), start, run)
             self._advance()
         return found
 
@@ -93,7 +104,8 @@ class _Sweep:
         return max(Error().add(outputs[name], exact).relative for name, exact in self._exact.items())
 
     def _continue(self, values: Values, places: range, narrow: Run) -> None:
-        oracle, pairing = self._oracle, self._pairing
+        oracle = self._oracle
+        pairing = self._pairing
         at: dict[int, list[Node]] = {}
         for node in narrow:
             at.setdefault(self._place[node], []).append(node)

@@ -33,7 +33,8 @@ class Memory:
 class ReusingOracle(Evaluator):
     def __init__(self, graph: Graph, rounding: str, memory: Memory) -> None:
         super().__init__(control.structured(with_fused_lookups(graph)), rounding, kept=memory.constants)
-        graph, self._memory = self.graph, memory
+        graph = self.graph
+        self._memory = memory
         self._keys = _keys(graph)
         memory.retain(set(self._keys.values()))
         # Where a graph forks, as a residual stream does, few values stand for all that came before.
@@ -41,19 +42,20 @@ class ReusingOracle(Evaluator):
 
     def run(self, batch: Hashable, inputs: Mapping[str, Array]) -> dict[str, Array]:
         """`batch` stands for these inputs."""
-        graph, kept, outputs = self.graph, self._memory.activations, list(self.graph.outputs.values())
+        graph = self.graph
+        kept = self._memory.activations
+        outputs = list(self.graph.outputs.values())
         values = {tensor: inputs[name] for name, tensor in graph.inputs.items()}
         values |= {t: kept[batch, self._keys[t]] for t in self._forks if (batch, self._keys[t]) in kept}
-        nodes, free_bytes = (
-            graph.ancestors(outputs, stop=lambda tensor: tensor in values or tensor in graph.constants),
-            ACTIVATION_BYTES - sum(v.nbytes for v in kept.values()),
-        )
+        nodes = graph.ancestors(outputs, stop=lambda tensor: tensor in values or tensor in graph.constants)
+        free_bytes = ACTIVATION_BYTES - sum(v.nbytes for v in kept.values())
         steps = self.steps(nodes, values, set(outputs))
         for node, _, results in progress.counted("the oracle's layers", steps, len(nodes), has_bar=False):
             for tensor, value in zip(node.outputs, results, strict=True):
                 # After an overflow nothing is kept, so that each variant meets it for itself.
                 if tensor in self._forks and value.nbytes <= free_bytes and not self.overflowed:
-                    kept[batch, self._keys[tensor]], free_bytes = value, free_bytes - value.nbytes
+                    kept[batch, self._keys[tensor]] = value
+                    free_bytes = free_bytes - value.nbytes
         return self.outputs(values)
 
     def _key(self, tensor: int) -> Hashable:

@@ -13,7 +13,9 @@ def slice_gathers(graph: Graph, _placement: object) -> Graph:
     rewriter = Rewriter(graph)
     for node in graph.nodes:
         if node.op is Op.GATHER and len(runs := _runs(graph, node)) == 2:
-            build, axis, result = rewriter.at(node), node.attrs["axis"], graph.tensors[node.outputs[0]]
+            build = rewriter.at(node)
+            axis = node.attrs["axis"]
+            result = graph.tensors[node.outputs[0]]
             parts = [build.slice("run", node.reads[0], axis, start, size) for start, size in runs]
             rewriter.substitute(node, build.add("runs", Op.CONCATENATION, parts, result.dtype, result.shape, axis=axis))
     return rewriter.finish()

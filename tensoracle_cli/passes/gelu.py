@@ -15,7 +15,8 @@ def replace_erf(graph: Graph, _placement: object) -> Graph:
     rewriter = Rewriter(graph)
     for node in graph.nodes:
         if node.operator in (Activation.GELU_ERF, Unary.ERF) and graph.tensors[node.outputs[0]].dtype in LARGEST:
-            build, (x,) = rewriter.at(node), node.reads
+            build = rewriter.at(node)
+            (x,) = node.reads
             if node.operator is Unary.ERF:
                 y = build.activation("tanh", Activation.TANH, _logit(build, x, stretch=2**0.5, times=0.5))
             else:
@@ -26,7 +27,10 @@ def replace_erf(graph: Graph, _placement: object) -> Graph:
 
 
 def _bounded_below(build: Builder, x: int) -> int:
-    """Past -_REACH the gate stays at 6e-13, which only bf16's range can multiply into something."""
+    """Keep a GELU's input from going far below zero.
+
+    Past -_REACH the gate stays at 6e-13, which only bf16's range can multiply into something.
+    """
     if build.dtype(x) == "float16":
         return x
     return build.binary("floor", Binary.MAX, x, build.like("floor", -_REACH, x))

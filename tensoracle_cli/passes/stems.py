@@ -24,7 +24,8 @@ def block_stems(graph: Graph, _placement: object) -> Graph:
 
 
 def _is_stem(graph: Graph, node: Node) -> bool:
-    attrs, x = node.attrs, graph.tensors[node.reads[0]]
+    attrs = node.attrs
+    x = graph.tensors[node.reads[0]]
     if x.dtype not in LARGEST or attrs["kernel"] is None or len(x.shape) != 4 or len(attrs["stride_nd"]) != 2:
         return False
     is_plain = (attrs["num_groups"], attrs["dilation_nd"], attrs["padding_mode"]) == (1, (1, 1), "EXPLICIT_ROUND_DOWN")
@@ -33,8 +34,12 @@ def _is_stem(graph: Graph, node: Node) -> bool:
 
 
 def _over_blocks(build: Builder, node: Node) -> int:
-    attrs, x, (y,) = node.attrs, node.reads[0], node.outputs
-    step, maps, channels = attrs["stride_nd"][0], attrs["num_output_maps"], build.shape(x)[1]
+    attrs = node.attrs
+    x = node.reads[0]
+    (y,) = node.outputs
+    step = attrs["stride_nd"][0]
+    maps = attrs["num_output_maps"]
+    channels = build.shape(x)[1]
     taps = [-(-size // step) for size in attrs["kernel_size_nd"]]
     depth = channels * step * step
     padded = -(-depth // _ALIGNMENT) * _ALIGNMENT
@@ -65,7 +70,8 @@ def _blocks(build: Builder, x: int, step: int, before: tuple[int, int], reach: l
     """Pads an image into (batch, channels, rows, step, columns, step), where rows = (height + reach) // step."""
     batch, channels, *sizes = build.shape(x)
     rows, columns = (-1 if size < 0 else (size + more) // step for size, more in zip(sizes, reach, strict=True))
-    start, split = (0, 0, -before[0], -before[1]), (batch, channels, rows, step, columns, step)
+    start = (0, 0, -before[0], -before[1])
+    split = (batch, channels, rows, step, columns, step)
     whole = (batch, channels, *(count * step if count > 0 else -1 for count in (rows, columns)))
     attrs = {"mode": "FILL", "start": start, "stride": (1,) * 4, "axes": None}
     if -1 not in split:

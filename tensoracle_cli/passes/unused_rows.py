@@ -40,12 +40,13 @@ def skip_unused_rows(graph: Graph) -> Graph:
 
 
 def _choice(graph: Graph, node: Node) -> _Choice | None:
-    """None unless the layer is known to keep fewer positions of one axis."""
+    """The positions that a layer chooses. None unless it is known to keep fewer positions of one axis."""
     shape = graph.tensors[node.reads[0]].shape
     if graph.is_constant(node) or graph.scopes[node]:
         return None
     if node.op is Op.GATHER:
-        axis, indices = node.attrs["axis"], graph.tensors[node.reads[1]].shape
+        axis = node.attrs["axis"]
+        indices = graph.tensors[node.reads[1]].shape
         count = indices[0] if indices else 1
         is_plain = (node.attrs["mode"], node.attrs["num_elementwise_dims"]) == ("DEFAULT", 0) and len(indices) < 2
         return _Choice(axis, count, None) if is_plain and (0 < count < shape[axis] or count == -shape[axis]) else None
@@ -65,7 +66,8 @@ def _cuts(graph: Graph, node: Node) -> list[tuple[int, int, int, int]]:
     """A slice's axis, start, size and stride, for each axis that it names. Nothing where they are not constant."""
     if not graph.constants.issuperset(node.reads[1:]):
         return []
-    given, rank = dict(enumerate(node.inputs)), len(graph.tensors[node.reads[0]].shape)
+    given = dict(enumerate(node.inputs))
+    rank = len(graph.tensors[node.reads[0]].shape)
     axes, *cuts = (
         node.attrs[name] if (tensor := given.get(position)) is None else fold(graph, tensor).tolist()
         for name, position in (("axes", 5), ("start", 1), ("shape", 2), ("stride", 3))
@@ -75,7 +77,8 @@ def _cuts(graph: Graph, node: Node) -> list[tuple[int, int, int, int]]:
 
 def _region(graph: Graph, chooser: Node, axis: int) -> dict[Node, list[int]]:
     """The layers that only the chooser needs, last first, each with the places of its inputs that have the axis."""
-    region, waiting = {chooser: [0]}, [chooser]
+    region = {chooser: [0]}
+    waiting = [chooser]
     while waiting:
         reader = waiting.pop()
         for tensor in (reader.reads[place] for place in region[reader]):
@@ -95,7 +98,8 @@ def _region(graph: Graph, chooser: Node, axis: int) -> dict[Node, list[int]]:
 
 def _by_rows(graph: Graph, node: Node, axis: int) -> list[int]:
     """Nothing where the layer mixes positions, or moves the axis."""
-    attrs, shapes = node.attrs, [graph.tensors[tensor].shape for tensor in node.reads]
+    attrs = node.attrs
+    shapes = [graph.tensors[tensor].shape for tensor in node.reads]
     if node.op in _POINTWISE:
         return list(range(len(shapes)))
     if node.op is Op.MATRIX_MULTIPLY:
@@ -120,7 +124,9 @@ def _by_rows(graph: Graph, node: Node, axis: int) -> list[int]:
 
 
 def _move_up(rewriter: Rewriter, chooser: Node, choice: _Choice, region: dict[Node, list[int]]) -> None:
-    graph, build, axis = rewriter.graph, rewriter.at(chooser), choice.axis
+    graph = rewriter.graph
+    build = rewriter.at(chooser)
+    axis = choice.axis
     if choice.positions is None:
         positions = build.shuffle(chooser.reads[1], shape=(choice.kept,))
     else:

@@ -62,7 +62,8 @@ class Blueprint:
             self.identity["unread"] = digest.of_json([request.explicit(asked), sorted(self.reading.observed.items())])
 
     def _fingerprinted(self, asked: Json) -> Json:
-        graph, definition = self._graph, self._variant.definition
+        graph = self._graph
+        definition = self._variant.definition
         values = definition.digest if graph is definition.graph else fingerprint.of_values(graph)
         return {
             "network": digest.of_json([values, fingerprint.of_names(graph), definition.digest_of_the_rest]),
@@ -74,11 +75,14 @@ class Blueprint:
         }
 
     def build(self) -> tuple[Manifest, memoryview]:
-        request, variant, graph = self._request, self._variant, self._graph
+        request = self._request
+        variant = self._variant
+        graph = self._graph
         doing = f"building the {variant.precision} plan of {request.name}"
         memory_estimate.require_for_build(graph, doing)
         with progress.step(doing, in_tensorrt=True, hint=way_round_a_crash(graph)):
-            made, sms = variant.definition.network_for(graph), self.record["outcome"]["target"]["sms"]
+            made = variant.definition.network_for(graph)
+            sms = self.record["outcome"]["target"]["sms"]
             with made.network.reservations.filled(made.graph):
                 plan = build_plan(made.network, self._options, request.target, sms)
         if graph.has_control_flow:
@@ -86,7 +90,9 @@ class Blueprint:
         return self.manifest_of(plan, self.record["outcome"]["target"]), plan
 
     def manifest_of(self, plan: bytes | memoryview, target: Json) -> Manifest:
-        request, variant, graph = self._request, self._variant, self._graph
+        request = self._request
+        variant = self._variant
+        graph = self._graph
         return Manifest(
             record=self.record | {"outcome": self.record["outcome"] | {"target": target}},
             name=request.name,

@@ -47,7 +47,8 @@ class Engine:
         self.key: str = built.entry.manifest.key
         self.plan: Path = built.entry.plan
         self.io: EngineIO = built.entry.manifest.io
-        self._target, self._content = target, built.entry.content
+        self._target = target
+        self._content = built.entry.content
         self._remote = built.remote
         self._loaded: LoadedPlan | None = None
         self._runner: Runner | None = None

@@ -44,7 +44,8 @@ def export(variant: Variant, path: Path, opset: int | None = None) -> Exported:
             require_writable(file)
         size = _save(written, files, variant)
     imports = written.opset_imports
-    data, line = files[0] if files[1:] else None, _trtexec(variant, path)
+    data = files[0] if files[1:] else None
+    line = _trtexec(variant, path)
     return Exported(path, data, str(variant.precision), imports[""], len(imports) > 1, size, line)
 
 
@@ -84,24 +85,26 @@ def _require_parsed(path: Path, variant: Variant) -> None:
 
 
 def _axis_names(definition: Definition) -> dict[tuple[str, int], str]:
-    """An output's axis has an input's name where it follows that axis through two sets of sizes."""
-    graph, names = definition.graph, dict(definition.graph.dimension_names)
+    """Name the dynamic axes. An output's has an input's name where it follows that through two sets of sizes."""
+    graph = definition.graph
+    names = dict(definition.graph.dimension_names)
     for name, spec in graph.io.inputs.items():
         names = {(name, axis): f"{name}_axis_{axis}" for axis, size in enumerate(spec.shape) if size < 0} | names
-    labels, found = list(dict.fromkeys(names.values())), []
-    for first in (33, 67) if labels else ():
+    labels = list(dict.fromkeys(names.values()))
+    found = []
+    if not labels:
+        return dict(definition.output_axes)
+    for first in (33, 67):
         sizes = {label: first + 2 * at for at, label in enumerate(labels)}
         given = {
             name: tuple(sizes[names[name, axis]] if size < 0 else size for axis, size in enumerate(spec.shape))
             for name, spec in graph.io.inputs.items()
         }
-        shapes, by_size = (
-            definition.unchanged_network().shapes_at(given),
-            {size: label for label, size in sizes.items()},
-        )
+        shapes = definition.unchanged_network().shapes_at(given)
+        by_size = {size: label for label, size in sizes.items()}
         outputs = ((name, axis, size) for name, t in graph.outputs.items() for axis, size in enumerate(shapes[t]))
         found.append({((name, axis), by_size[size]) for name, axis, size in outputs if size in by_size})
-    return dict(set.intersection(*found) if found else ()) | dict(definition.output_axes) | names
+    return dict(set.intersection(*found)) | dict(definition.output_axes) | names
 
 
 def _trtexec(variant: Variant, path: Path) -> str:
@@ -111,14 +114,15 @@ def _trtexec(variant: Variant, path: Path) -> str:
     values = variant.config.values
     words = ["trtexec", f"--onnx={path}", "--stronglyTyped", "--noTF32", f"--saveEngine={path.with_suffix('.plan')}"]
     dynamic = [name for name, spec in graph.io.inputs.items() if -1 in spec.shape or name in definition.shape_inputs]
-    for bound in ("min", "opt", "max") if dynamic else ():
+    for bound in ("min", "opt", "max"):
         parts = []
         for name in dynamic:
             known = values.get(name) if name in definition.shape_inputs else variant.shapes.profile.get(name)
             sizes = "x".join(map(str, getattr(known, bound))) if known else format_shape(graph.io.inputs[name].shape)
             sizes = "?" if name in definition.shape_inputs and not known else sizes
             parts.append(f"'{name}':{sizes}" if ":" in name else f"{name}:{sizes}")
-        words.append(f"--{bound}Shapes={','.join(parts)}")
+        if parts:
+            words.append(f"--{bound}Shapes={','.join(parts)}")
     if (level := variant.builder.optimization_level) != 3:
         words.append(f"--builderOptimizationLevel={level}")
     return shlex.join(words)

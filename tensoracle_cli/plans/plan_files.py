@@ -63,7 +63,7 @@ def _release(library: Library) -> tuple[str, ...]:
 
 
 def target_for(plan: PlanFile, source: Source) -> Target:
-    """Raises, with both values, where the plan was made for something else than what is here."""
+    """The target to run a plan on. Raises, with both values, where the plan was made for another."""
     target = replace(source, sm=None, library=source.library or (plan.library.name if plan.library else None)).target()
     if plan.library and _release(plan.library) != _release(target.library):
         raise UnsupportedError(

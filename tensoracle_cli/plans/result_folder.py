@@ -60,7 +60,7 @@ def replace_results(folder: Path, staged: Path, listener: Listener) -> list[str]
 
 
 def _as_recorded(folder: Path, names: Sequence[str]) -> list[str]:
-    """Those of these files that are as an earlier run wrote them."""
+    """The files, of those named, that are still as an earlier run wrote them."""
     try:
         contents = json.loads(read_text(folder / CONTENTS, _MAX_CONTENTS_BYTES))
         recorded = dict(contents["files"]) if contents["format"] == _FORMAT else {}

@@ -30,7 +30,7 @@ _files: _Files | None = None
 
 @contextmanager
 def watching() -> Iterator[None]:
-    """For the length of one command."""
+    """Watch the files that are read, for the length of one command."""
     _install_audit_hook()
     with _using(_Files()):
         yield
@@ -38,7 +38,7 @@ def watching() -> Iterator[None]:
 
 @contextmanager
 def unwatched() -> Iterator[None]:
-    """For a look at an old output, to see whether it may be replaced."""
+    """Stop watching, for a look at an old output to see whether it may be replaced."""
     with _using(None):
         yield
 
@@ -65,7 +65,8 @@ def require_claims_unread() -> None:
 
 
 def _require_unread(files: _Files, identity: _Identity) -> None:
-    read, output = files.read.get(identity), files.claimed.get(identity)
+    read = files.read.get(identity)
+    output = files.claimed.get(identity)
     # An inode's number is used again once its file has gone.
     if read and output and _identity(read) == _identity(output) == identity:
         raise InputError(f"will not overwrite {output}: this command reads it", hint="Choose another name.")
@@ -82,7 +83,8 @@ def _identity(path: str | Path) -> _Identity | None:
 @contextmanager
 def _using(files: _Files | None) -> Iterator[None]:
     global _files
-    before, _files = _files, files
+    before = _files
+    _files = files
     try:
         yield
     finally:

@@ -24,7 +24,7 @@ class Status:
 
     @classmethod
     def read(cls, descriptor: int) -> "Status":
-        """Raises ValueError where it meets a write that is under way."""
+        """Read a status file. Raises ValueError where it meets a write that is under way."""
         line = os.pread(descriptor, os.fstat(descriptor).st_size, 0).partition(b"\n")[0]
         return cls(**json.loads(line or b"{}"))
 

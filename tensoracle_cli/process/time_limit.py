@@ -11,7 +11,7 @@ from tensoracle_cli.process import progress
 
 
 class OutOfTime(BaseException):
-    """Like KeyboardInterrupt, it is no fault of the work that it passes through."""
+    """The time limit has passed. Like KeyboardInterrupt, it is no fault of the work that it passes through."""
 
 
 class TimeLimit:
@@ -43,7 +43,7 @@ class TimeLimit:
             raise OutOfTime
 
     def _interrupt(self, is_alone: bool) -> None:
-        """Under a supervisor one Ctrl-C may come twice, and it is the supervisor that acts on a second."""
+        """Handle Ctrl-C. Under a supervisor one may come twice, and it is the supervisor that acts on a second."""
         if self.is_interrupted and is_alone:
             raise KeyboardInterrupt
         self.is_interrupted = True

@@ -28,10 +28,12 @@ def audit_constants(graph: Graph) -> list[str]:
     narrow = [
         tensor for tensor in graph.producer if tensor in graph.constants and graph.tensors[tensor].dtype in LARGEST
     ]
-    evaluator, warnings = Evaluator(graph), []
+    evaluator = Evaluator(graph)
+    warnings = []
     try:
         for node, _, outputs in evaluator.steps(graph.ancestors([*scales, *narrow]), {}, ()):
-            name, dtype = graph.constant_name(node.outputs[0]), graph.tensors[node.outputs[0]].dtype
+            name = graph.constant_name(node.outputs[0])
+            dtype = graph.tensors[node.outputs[0]].dtype
             if node.outputs[0] in scales:
                 checked_scale(name, outputs[0], graph.producer[node.outputs[0]].origin)
             if node in evaluator.overflowed:

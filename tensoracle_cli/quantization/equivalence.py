@@ -60,10 +60,12 @@ def stages(placement: Placement) -> Iterator[Stage]:
     """The passes that give this placement's graph, with its formats left out."""
     precisions = {tensor: precision.unquantized for tensor, precision in placement.precisions.items()}
     unquantized = replace(placement, precisions=precisions, scales={})
-    graph, before = placement.plain, without_rounding(placement.plain)
+    graph = placement.plain
+    before = without_rounding(placement.plain)
     for name, rewritten in pipeline.each_pass(unquantized):
         if rewritten is not graph:
-            graph, after = rewritten, without_rounding(rewritten)
+            graph = rewritten
+            after = without_rounding(rewritten)
             yield Stage(name, before, after)
             before = after
 

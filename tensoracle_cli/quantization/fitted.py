@@ -14,7 +14,9 @@ from tensoracle_cli.tensors.headers import TensorFile
 from tensoracle_cli.tensors.weights import Weights
 
 METADATA_KEY = "tensoracle.scales"
-CODES, SCALES, FACTORS = "weight_codes", "code_scales", "input_factors"
+CODES = "weight_codes"
+SCALES = "code_scales"
+FACTORS = "input_factors"
 
 
 class Rounded(NamedTuple):
@@ -43,10 +45,13 @@ def entries(format: Format, rounded: Rounded, factors: Array | None) -> dict[str
 
 
 def open_fitted(weights: Weights, prefix: str, format: Format, product: Product) -> Fitted:
-    """All of a layer's entries come from the file that has its codes."""
-    path, dtype = weights.stored[f"{prefix}.{CODES}"].path, format.codes or ""
+    """Open a layer's fitted weights. All its entries come from the file that has its codes."""
+    path = weights.stored[f"{prefix}.{CODES}"].path
+    dtype = format.codes or ""
     tensors = next(file.tensors for file in weights.files if file.path == path)
-    width, depth, is_packed = product.width, format.padded(product.depth), dtype in FOUR_BIT
+    width = product.width
+    depth = format.padded(product.depth)
+    is_packed = dtype in FOUR_BIT
 
     def damaged(kind: str, problem: str) -> InputError:
         return InputError(f"{prefix}.{kind} in {path.name} {problem}", hint="Run `tensoracle calibrate` again.")

@@ -22,7 +22,8 @@ def lower_products(graph: Graph, placement: Placement) -> Graph:
     rewriter = Rewriter(graph)
     shared: dict[Hashable, Any] = {}
     for group in _groups(placement):
-        products, precision = [product for product, _ in group], placement.of(group[0][0].node)
+        products = [product for product, _ in group]
+        precision = placement.of(group[0][0].node)
         builders = [rewriter.at(graph.producer[product.node.outputs[0]]) for product in products]
         joined = replace(builders[0].node, also_serves=tuple(product.node.index for product in products[1:]))
         site = Site(rewriter.at(joined), group, precision, shared)
@@ -35,7 +36,8 @@ def lower_products(graph: Graph, placement: Placement) -> Graph:
 def _groups(placement: Placement) -> Iterator[list[tuple[Product, LayerScales]]]:
     groups = defaultdict(list)
     for product in products_of(placement.simplified).values():
-        precision, scales = placement.of(product.node), placement.scales.get(product.node, LayerScales())
+        precision = placement.of(product.node)
+        scales = placement.scales.get(product.node, LayerScales())
         key: Hashable = product.node
         if product.is_matmul and product.width and not product.obstacle and not precision.is_as_released:
             key = (product.reading, precision, scales.input, scales.weights is None, scales.smoothing)
@@ -48,7 +50,8 @@ def _parts(builders: list[Builder], products: list[Product], y: int) -> Iterator
     if len(products) == 1:
         yield y
         return
-    axis, start = len(builders[0].shape(y)) - 1, 0
+    axis = len(builders[0].shape(y)) - 1
+    start = 0
     unit = math.gcd(*(product.width for product in products))
     leading = (0,) * axis
     # TensorRT would undo the joining if it saw slices of the product itself.
@@ -63,6 +66,7 @@ def _as_written(build: Builder, product: Product, y: int) -> int:
     """The result, with its axes where the user's layer has them."""
     if not product.is_matmul:
         return y
-    order, widths = product.layout.result_order, product.layout.widths
+    order = product.layout.result_order
+    widths = product.layout.widths
     shape = (*[0] * (len(order) - len(widths)), *widths) if len(widths) > 1 else None
     return build.shuffle(y, shape=shape, second=order)

@@ -31,8 +31,8 @@ def narrow_regions(graph: Graph, placement: Placement) -> Graph:
 
     types = {node: placement.of(node).floats.dtype for node in graph.nodes if not graph.is_constant(node)}
     for node, dtype in types.items():
-        for tensor in node.outputs if dtype != "float32" else ():
-            rewriter.tensors[tensor] = replace(graph.tensors[tensor], dtype=dtype)
+        if dtype != "float32":
+            rewriter.tensors |= {tensor: replace(graph.tensors[tensor], dtype=dtype) for tensor in node.outputs}
     for node, dtype in types.items():
         inputs = node.inputs if node.op is Op.SHAPE else tuple(as_type(tensor, dtype, node) for tensor in node.inputs)
         own = {
@@ -63,11 +63,9 @@ def store_constants_narrow(graph: Graph, placement: Placement) -> Graph:
     for node in graph.nodes:
         is_added = node.op is Op.CAST and node.outputs[0] not in placement.simplified.tensors
         if is_added and graph.is_constant(node) and (dtype := graph.tensors[node.outputs[0]].dtype) in LARGEST:
-            build, shape, values = (
-                rewriter.at(node),
-                graph.tensors[node.reads[0]].shape,
-                partial(fold, graph, node.reads[0]),
-            )
+            build = rewriter.at(node)
+            shape = graph.tensors[node.reads[0]].shape
+            values = partial(fold, graph, node.reads[0])
             is_known = -1 not in shape
             made = (
                 build.narrowed("constant", shape, values, dtype)

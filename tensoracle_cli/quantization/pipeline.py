@@ -47,7 +47,7 @@ def lower(placement: Placement) -> Graph:
 
 
 def prune(graph: Graph, placement: Placement) -> Graph:
-    """Apart from the others, since afterwards some layers no longer compute the tensors that the user's do."""
+    """Drop the rows that no output needs. Afterwards some layers no longer compute the tensors that the user's do."""
     pruned = graph if placement.precision.is_as_released else skip_unused_rows(graph)
     if pruned is not graph:
         require_sound(pruned, graph, skip_unused_rows.__name__)
@@ -73,7 +73,8 @@ def _through(passes: Sequence[Callable[[Graph, T], Graph]], graph: Graph, given:
 
 def _in_turn(passes: Sequence[Callable[[Graph, T], Graph]], graph: Graph, given: T) -> Iterator[tuple[str, Graph]]:
     for rewrite in passes:
-        before, graph = graph, rewrite(graph, given)
+        before = graph
+        graph = rewrite(graph, given)
         if graph is not before:
             require_sound(graph, before, rewrite.__name__)
         yield rewrite.__name__, graph

@@ -36,7 +36,7 @@ class Placement:
         return self.requested.precision
 
     def of(self, node: Node) -> Precision:
-        """Of a layer of the plain graph or the simplified one."""
+        """The precision of a layer of the plain graph or the simplified one."""
         return self.precisions.get(self._standing_for(node), FP32) if node.outputs else FP32
 
     def note_on(self, layer: Node) -> Note | None:
@@ -96,9 +96,11 @@ def _choose_quantized(
 ) -> None:
     """`wide` has the layers that cannot be in the float that is requested around them."""
     taken: dict[Format, list[Product]] = {}
-    refused, remarks = [], []
+    refused = []
+    remarks = []
     for node, product in products_of(placement.simplified).items():
-        precision, (result,) = requested.of(node), node.outputs
+        precision = requested.of(node)
+        (result,) = node.outputs
         if (format := precision.format) is None:
             continue
         if why := passed_over(product, format, precision):
@@ -134,13 +136,15 @@ def passed_over(product: Product, format: Format, precision: Precision) -> Note 
 
 
 def _scales(product: Product, precision: Precision, scales: Scales) -> LayerScales | Note:
-    format, floats = precision.format, precision.floats
+    format = precision.format
+    floats = precision.floats
     assert format
     by_rows = format.calibration is Calibration.FOR_CONVOLUTIONS and product.is_matmul
     found = scales.of(format, product, with_input=format.calibration is not Calibration.NONE and not by_rows)
     if format.calibration is Calibration.NONE or by_rows:
         return found
-    key, scale = f"{format.scales_name}.{product.node.name}.input_scale", found.input
+    key = f"{format.scales_name}.{product.node.name}.input_scale"
+    scale = found.input
     if scale is None and format.calibration is Calibration.FOR_CONVOLUTIONS:
         return because(Reason.NO_ROWS, key=key)
     if scale is None and product.node.op is Op.EINSUM:  # A scales file of release 0.1 has none for an Einsum.
@@ -152,7 +156,8 @@ def _scales(product: Product, precision: Precision, scales: Scales) -> LayerScal
         )
     if floats is not Float.FP32:
         # A small scale is raised to a normal number. That costs integer codes their digits, and float codes nothing.
-        lowest, slack = SMALLEST_NORMAL[floats.dtype], 64 if is_float(format.codes or "") else 2
+        lowest = SMALLEST_NORMAL[floats.dtype]
+        slack = 64 if is_float(format.codes or "") else 2
         if not lowest / slack <= scale <= LARGEST[floats.dtype]:
             return because(Reason.SCALE_OUT_OF_RANGE, scale=scale, floats=floats)
         scale = max(scale, lowest)

@@ -46,7 +46,8 @@ def load_policy(path: Path) -> Policy:
         raise InputError(f"{path} has an unknown key {unknown[0]!r}", hint=f"The keys are: {listing(_KEYS)}.")
     if data.get("format", FORMAT) != FORMAT:
         raise InputError(f"{path} has format {data['format']!r}, not {FORMAT}", hint="Upgrade tensoracle.")
-    layers, made_for = data.get("layers", {}), data.get("made_for", {})
+    layers = data.get("layers", {})
+    made_for = data.get("made_for", {})
     if not isinstance(layers, dict) or not isinstance(made_for, dict):
         raise InputError(f"layers and made_for in {path} must be tables")
 

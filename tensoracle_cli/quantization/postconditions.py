@@ -77,7 +77,8 @@ def _types(graph: Graph, node: Node) -> list[str]:
 
 
 def _has(graph: Graph, decided: Graph, layer: Node, precision: Precision) -> bool:
-    (result, *_), format = layer.outputs, precision.format
+    (result, *_) = layer.outputs
+    format = precision.format
     if result not in graph.tensors:
         return False
     if decided.tensors[result].dtype == "float32" and graph.tensors[result].dtype != precision.floats.dtype:

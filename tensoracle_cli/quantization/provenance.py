@@ -23,7 +23,7 @@ def made_for_digests(graph: Graph) -> dict[str, str]:
 
 
 def weights_digest(weights: Array) -> str:
-    """Of one layer's fp32 weights, with the output channels first. Stored files hold these too."""
+    """A digest of one layer's fp32 weights, with the output channels first. Stored files hold these too."""
     return digest_of(weights)
 
 

@@ -29,7 +29,8 @@ _INTEGERS = ("int8", "uint8", "int32", "int64")
 _ANGLES = (Unary.SIN, Unary.COS, Unary.TAN)
 _STEPS = (Unary.FLOOR, Unary.CEIL, Unary.ROUND, Binary.FLOOR_DIV)
 # The sizes of a mask that leave a score its digits in fp32, and not in a narrow float.
-_BLURS_FROM, _BLURS_BELOW = 1e3, 1e9
+_BLURS_FROM = 1e3
+_BLURS_BELOW = 1e9
 
 # The result may be far outside a narrow type's range or resolution.
 _GROWS: dict[Operator, Reason] = {

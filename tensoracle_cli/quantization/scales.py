@@ -20,7 +20,9 @@ from tensoracle_cli.tensors.codes import CODE_TYPES, is_by_rows
 from tensoracle_cli.tensors.weights import Weights
 from tensoracle_cli.tensors.write import write_safetensors
 
-_PLAIN, _FITTED = 1, 2  # The file's formats.
+# The file's formats.
+_PLAIN = 1
+_FITTED = 2
 
 
 def write_scales(
@@ -58,7 +60,7 @@ class LayerScales(NamedTuple):
 
     @property
     def smoothing(self) -> bytes | None:
-        """Equal for products whose inputs are treated alike. None where they are not fitted."""
+        """A key that is equal for products whose inputs are treated alike. None where they are not fitted."""
         return self.fitted and (b"" if self.fitted.factors is None else self.fitted.factors.tobytes())
 
 
@@ -70,7 +72,8 @@ class _About(NamedTuple):
 class Scales:
     def __init__(self, weights: Weights, now: Callable[[], Mapping[str, str]]) -> None:
         """`now` hashes every weight, so it is called only for a file that has digests to compare."""
-        self._weights, self._now = weights, now
+        self._weights = weights
+        self._now = now
         self._files = {file.path: file for file in weights.files}
         self._rank = {file.path: rank for rank, file in enumerate(weights.files)}
         self._abouts: dict[Path, _About] = {}
@@ -78,7 +81,9 @@ class Scales:
         self._untagged: set[str] = set()
 
     def of(self, format: Format, product: Product, *, with_input: bool) -> LayerScales:
-        kinds = [*["input_scale"] * with_input, *["weight_scale"] * (format.calibration is not Calibration.NONE)]
+        kinds = ["input_scale"] if with_input else []
+        if format.calibration is not Calibration.NONE:
+            kinds.append("weight_scale")
         if prefix := self._fitted_under(format, product.node.name, kinds):
             return self._fitted(prefix, format, product, with_input)
         return LayerScales(
@@ -99,8 +104,10 @@ class Scales:
         return prefix if rank(f"{prefix}.{CODES}") >= max([0, *others]) else None
 
     def _fitted(self, prefix: str, format: Format, product: Product, with_input: bool) -> LayerScales:
-        path, layer = self._weights.stored[f"{prefix}.{CODES}"].path, product.node.name
-        (made_for, layers), now = self._about(path), self._now()
+        path = self._weights.stored[f"{prefix}.{CODES}"].path
+        layer = product.node.name
+        (made_for, layers) = self._about(path)
+        now = self._now()
         # Another form of the network, as a recipe's settings give, may have other constants around the same weights.
         is_other_form = made_for.get("network") != now["network"]
         if made_for != now and not (is_other_form and layers.get(layer) == weights_digest(weights_of(product))):
@@ -109,7 +116,8 @@ class Scales:
                 hint="Run `tensoracle calibrate --method fit` again.",
             )
         self._used.setdefault(path, []).append(layer)
-        fitted, key = open_fitted(self._weights, prefix, format, product), f"{prefix}.input_scale"
+        fitted = open_fitted(self._weights, prefix, format, product)
+        key = f"{prefix}.input_scale"
         if not with_input:
             return LayerScales(fitted=fitted)
         if (scale := self._files[path].tensors.get(key)) is None or scale.size != 1:
@@ -138,7 +146,8 @@ class Scales:
 
     def _find(self, format: Format, layer: str, kind: str) -> tuple[str, Array | None]:
         """Our name first, then Model Optimizer's, which does not say what format it is for."""
-        ours, theirs = f"{format.scales_name}.{layer}.{kind}", f"{layer}.{kind}"
+        ours = f"{format.scales_name}.{layer}.{kind}"
+        theirs = f"{layer}.{kind}"
         key = ours if ours in self._weights or format.blocks else theirs
         if key not in self._weights:
             return key, None
@@ -171,7 +180,8 @@ class Scales:
 def _read_about(path: Path, text: str) -> _About:
     try:
         about = json.loads(text)
-        version, found = about["format"], _About(dict(about["made_for"]), dict(about.get("layers", {})))
+        version = about["format"]
+        found = _About(dict(about["made_for"]), dict(about.get("layers", {})))
     except (ValueError, KeyError, TypeError, RecursionError):
         raise InputError(f"{path} has damaged metadata", hint="Run `tensoracle calibrate` again.") from None
     if version not in (_PLAIN, _FITTED):

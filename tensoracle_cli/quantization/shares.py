@@ -26,7 +26,7 @@ def counted_from_shapes(graph: Graph, shapes: Mapping[int, tuple[int, ...]]) -> 
 
 
 def counted_by_running(graph: Graph, batches: Iterable[Mapping[str, Array]]) -> Counts:
-    """For a product in a loop or a conditional, where the data decides how often it runs."""
+    """Count the multiplications on the oracle, as the data decides how often a loop or a conditional runs."""
     products = products_of(graph)
     counts = dict.fromkeys(products, 0)
 

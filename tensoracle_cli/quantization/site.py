@@ -39,9 +39,14 @@ class Site:
         precision: Precision,
         shared: dict[Hashable, Any],
     ) -> None:
-        self.build, self.product, self.floats = build, group[0][0], precision.floats
-        self._group, self._shared, self._node = group, shared, build.node
-        self._format, self._depth = precision.format, group[0][1].depth(precision, self.product)
+        self.build = build
+        self.product = group[0][0]
+        self.floats = precision.floats
+        self._group = group
+        self._shared = shared
+        self._node = build.node
+        self._format = precision.format
+        self._depth = group[0][1].depth(precision, self.product)
         self._codes = (precision.format and precision.format.codes) or ""
 
     @cached_property
@@ -77,7 +82,8 @@ class Site:
         data = self._node.reads[self.product.data_position]
         if not self.product.is_matmul:
             return data
-        order, depths = self.product.layout.data_order, self.product.layout.depths
+        order = self.product.layout.data_order
+        depths = self.product.layout.depths
         shape = (*[0] * (len(order) - len(depths)), self.product.depth) if len(depths) > 1 else None
         rows = self.once((data, order, shape), lambda: self.build.shuffle(data, first=order, shape=shape))
         scales = self._group[0][1]
@@ -110,7 +116,8 @@ class Site:
 
     def product_by_channels(self, x: int) -> int:
         """The product of x with weights that have a scale for each output channel."""
-        stored, values = self._stored_weight_scales, self.weights
+        stored = self._stored_weight_scales
+        values = self.weights
         peaks = grids.block_peaks(values.reshape(len(values), -1), None)[:, 0]
         scales = scale_for(peaks, self._codes) if stored is None else stored
         scales = self._fitted.scales[:, 0] if self._fitted else scales
@@ -129,7 +136,8 @@ class Site:
 
     def _quantized_weights(self, values: Array, scales: Array, factors: Array | None = None) -> int:
         """Add the weights through a Dequantize layer. Each row is first divided by its factor."""
-        build, axis = self.build, 0 if scales.size > 1 else -1
+        build = self.build
+        axis = 0 if scales.size > 1 else -1
         if self._stored_weight_scales is None:
             divisors = (np.broadcast_to(each, len(values))[:, None] for each in (factors, scales) if each is not None)
             return self.dequantized(self._codes_over(*divisors), scales, self.floats, axis=axis)
@@ -190,9 +198,11 @@ class Site:
 
     def multiply(self, x: int, weights: int) -> int:
         """The layer's own product, on other operands."""
-        build, node = self.build, self._node
+        build = self.build
+        node = self._node
         if self.product.is_matmul:
             shape = (*[1] * (len(build.shape(x)) - 2), *build.shape(weights))
             return build.matmul("product", x, build.shuffle(weights, shape=shape))
-        inputs, (y,) = (x, weights, *node.inputs[2:]), node.outputs
+        inputs = (x, weights, *node.inputs[2:])
+        (y,) = node.outputs
         return build.add("product", node.op, inputs, build.dtype(y), build.shape(y), **{**node.attrs, "kernel": None})

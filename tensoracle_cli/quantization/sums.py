@@ -10,7 +10,7 @@ from tensoracle_cli.quantization.placement import Placement
 
 
 def place_sums(graph: Graph, placement: Placement) -> Graph:
-    """With its operands cast up and its result cast down, a matmul keeps its fp16 kernel and sums in fp32.
+    """Make fp16 matmuls sum in fp32: with casts up and down around it, a matmul keeps its fp16 kernel and does so.
 
     Each has casts of its own: where two share one, TensorRT joins them and runs them in fp32. It does that to a
     convolution too, so those are left alone.

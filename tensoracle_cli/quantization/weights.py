@@ -22,14 +22,16 @@ def weights_of(product: Product) -> Array:
 
 def joined_weights(matmuls: Sequence[Product], of: Callable[[Product], Array] = weights_of) -> Array:
     """One after another, so that only one is in memory beside the result."""
-    joined, start = np.empty((sum(each.width for each in matmuls), matmuls[0].depth), np.float32), 0
+    joined = np.empty((sum(each.width for each in matmuls), matmuls[0].depth), np.float32)
+    start = 0
     for product in matmuls:
         joined[start : (start := start + product.width)] = of(product)
     return joined
 
 
 def finite_weights_of(product: Product) -> Array:
-    values, node = weights_of(product), product.node
+    values = weights_of(product)
+    node = product.node
     if not np.isfinite(values).all():
         raise InputError(
             f"the weights of {node.name!r} are not finite, so they cannot be quantized", origin=node.origin

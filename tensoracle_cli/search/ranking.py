@@ -20,11 +20,13 @@ def search(
     ranking = sorted(errors, key=lambda name: -(errors[name] ** 2) / costs[name])
     if tried(frozenset()):
         return []
-    low, high = 0, min(1, len(ranking))
+    low = 0
+    high = min(1, len(ranking))
     while not tried(frozenset(ranking[:high])):
         if high == len(ranking):
             return None
-        low, high = high, min(4 * high, len(ranking))
+        low = high
+        high = min(4 * high, len(ranking))
     count = bisect_left(range(high), True, lo=low + 1, key=lambda count: tried(frozenset(ranking[:count])))
     kept = ranking[:count]
     for name in sorted(ranking[: count - 1], key=errors.__getitem__)[:_MOST_RELEASES]:

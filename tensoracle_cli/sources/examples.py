@@ -69,7 +69,9 @@ class _Checkpoint:
 
 
 def bert() -> Fixture:
-    made, width, inner = _Checkpoint(), 64, 128
+    made = _Checkpoint()
+    width = 64
+    inner = 128
     for table, rows in (("word", 100), ("position", 128), ("token_type", 2)):
         made.matrix(f"embeddings.{table}_embeddings", rows, width)
     made.norm("embeddings.LayerNorm", width, "bias")
@@ -89,7 +91,8 @@ def bert() -> Fixture:
 
 
 def resnet() -> Fixture:
-    made, before = _Checkpoint(), 16
+    made = _Checkpoint()
+    before = 16
     units = [("conv1", "bn1", before, 3, 7)]
     for stage, width in enumerate((16, 32, 32, 64), start=1):
         prefix = f"layer{stage}.0"
@@ -107,7 +110,9 @@ def resnet() -> Fixture:
 
 
 def llama() -> Fixture:
-    made, width, inner = _Checkpoint(), 64, 128
+    made = _Checkpoint()
+    width = 64
+    inner = 128
     made.matrix("model.embed_tokens", 100, width)
     for prefix in ("model.layers.0", "model.layers.1"):
         for name, rows in (("q", width), ("k", width // 2), ("v", width // 2), ("o", width)):

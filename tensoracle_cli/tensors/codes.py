@@ -17,11 +17,9 @@ _USUAL_BLOCK = 128
 
 def decoded(weights: Weights, key: str) -> Array:
     """The tensor's values as fp32, with its scales multiplied out where it holds codes."""
-    values, stored, layer = (
-        weights[key].astype(np.float32, copy=False),
-        weights.stored[key],
-        key.removesuffix(".weight"),
-    )
+    values = weights[key].astype(np.float32, copy=False)
+    stored = weights.stored[key]
+    layer = key.removesuffix(".weight")
     if stored.dtype not in CODE_TYPES:
         return values
     # Despite its name, a scale_inv multiplies too.
@@ -64,7 +62,8 @@ def _block(name: str, scale: Shape, weight: Shape, declared: list[Shape]) -> Sha
         if fits(usual) and (name.endswith("_inv") or not any(size % _USUAL_BLOCK for size in weight)):
             return usual
         found += [(rows, columns) for rows in _steps(weight[0], scale[0]) for columns in _steps(weight[1], scale[1])]
-        found += [None] * (scale == (1, weight[0]))
+        if scale == (1, weight[0]):
+            found.append(None)
     if len(set(found)) != 1:
         problem = "could be laid out in more than one way over" if found else "does not fit"
         raise InputError(

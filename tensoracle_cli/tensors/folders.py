@@ -11,7 +11,7 @@ SUFFIXES = (".npy", ".npz", ".safetensors", ".pb", ".json")
 _PEERS_JSON = (b'"polygraphy_class"', b'"dimensions"', b'"array"', b'"lst"')
 
 
-class Listed(NamedTuple):
+class SampleFiles(NamedTuple):
     samples: list[Path]
     unused: str | None  # A warning that names whatever else is there.
 
@@ -29,18 +29,18 @@ def _is_sample(path: Path) -> bool:
         return any(map(file.read(4096).__contains__, _PEERS_JSON))
 
 
-def list_samples(folder: Path) -> Listed:
+def list_samples(folder: Path) -> SampleFiles:
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder" if folder.exists() else f"{folder} does not exist")
     if is_data_set(folder):
-        return Listed([folder], None)
+        return SampleFiles([folder], None)
     found = {path: _is_sample(path) for path in sorted(folder.iterdir()) if not path.name.startswith(".")}
     others = [path.name + "/" * path.is_dir() for path, is_sample in found.items() if not is_sample]
     if not any(found.values()):
         rest = f", only {listing(others, 3)}" if others else ""
         raise InputError(f"{folder} contains no batch{rest}", hint=f"Each batch is one file: {listing(SUFFIXES)}.")
     unused = f"these in {folder} are no tensor files, and were not used: {listing(others)}" if others else None
-    return Listed([path for path, is_sample in found.items() if is_sample], unused)
+    return SampleFiles([path for path, is_sample in found.items() if is_sample], unused)
 
 
 def stem_of(sample: Path) -> str:
@@ -49,7 +49,8 @@ def stem_of(sample: Path) -> str:
 
 def partners(samples: list[Path], others: list[Path]) -> dict[Path, Path | None]:
     """Each sample's file among the others: of the same name, or else the only one that differs just in its ending."""
-    names, stems = {other.name: other for other in others}, defaultdict(list)
+    names = {other.name: other for other in others}
+    stems = defaultdict(list)
     for other in others:
         stems[stem_of(other)].append(other)
     alike = {stem: paths[0] for stem, paths in stems.items() if len(paths) == 1}

@@ -134,7 +134,8 @@ def npy_header(path: Path, file: IO[bytes], size: int, member: str | None = None
     tensor = StoredTensor(
         path, dtype.name, _checked_shape(where, shape), offset, member, fortran_order, not dtype.isnative
     )
-    claimed, held = tensor.size * dtype.itemsize, size - offset
+    claimed = tensor.size * dtype.itemsize
+    held = size - offset
     if claimed > held:
         raise InputError(f"{where} is truncated: its header claims {claimed:,} bytes of data, and it contains {held:,}")
     if claimed < held:
@@ -194,7 +195,8 @@ def _safetensors(path: Path, file: IO[bytes], size: int) -> TensorFile:
     metadata = header.pop("__metadata__", None) or {}
     if not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):
         raise InputError(f"{path} has invalid metadata")
-    tensors, spans = {}, []
+    tensors = {}
+    spans = []
     for name, entry in header.items():
         tensors[name], span = _safetensors_entry(path, name, entry, 8 + length)
         spans.append(span)

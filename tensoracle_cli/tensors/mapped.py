@@ -21,7 +21,7 @@ _COMPARED_AT_ONCE = 1 << 18
 
 
 class MappedFile:
-    """It stays open, so that removing it or renaming another over it does no harm."""
+    """A file mapped into memory. It stays open, so that removing it or renaming another over it does no harm."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -52,7 +52,7 @@ class MappedFile:
 
 
 class Place(NamedTuple):
-    """Where a tensor's values lie."""
+    """The place in a file where a tensor's values lie."""
 
     file: MappedFile
     dtype: str
@@ -63,7 +63,7 @@ class Place(NamedTuple):
         return self.file.array(self.dtype, self.offset, self.size)
 
     def floats(self) -> Array:
-        """In fp32. BLAS takes no values that are out of line, as an ONNX file's may be."""
+        """The values in fp32, aligned. BLAS takes no values that are out of line, as an ONNX file's may be."""
         stored = self.stored()
         return stored if stored.dtype == np.float32 and stored.flags.aligned else as_fp32(stored)
 
@@ -72,7 +72,8 @@ class Recognizer:
     """Knows an array that a checkpoint holds by its values, so it matters not how the recipe came by it."""
 
     def __init__(self, weights: Weights) -> None:
-        self._weights, self._mapped = weights, cache(MappedFile)
+        self._weights = weights
+        self._mapped = cache(MappedFile)
 
     def deferred(self, array: Array) -> Deferred | None:
         if array.dtype != np.float32 or array.size < FEWEST or not array.flags.c_contiguous:

@@ -80,7 +80,7 @@ def _polygraphy(path: Path, name: str, entry: dict[str, Any], npy_header: NpyHea
 
 
 def _trtexec(entry: dict[str, Any]) -> Array:
-    """It prints six digits and no type, so every array comes as float64."""
+    """Read trtexec's outputs. It prints six digits and no type, so every array comes as float64."""
     return np.array(entry["values"], np.float64).reshape([int(size) for size in entry["dimensions"].split("x") if size])
 
 

@@ -15,7 +15,7 @@ _METHODS = {"gptq": "GPTQ", "awq": "AWQ"}
 
 
 def quantization_config(tensor: StoredTensor) -> dict[str, Any]:
-    """From the config.json beside a tensor's file. Empty where there is none."""
+    """The quantization_config in the config.json beside a tensor's file. Empty where there is none."""
     path = _config_path(tensor)
     if not path.is_file():
         return {}

@@ -44,7 +44,7 @@ def is_plan(head: bytes) -> bool:
 
 
 def plan_start(path: Path) -> int | None:
-    """Where the plan in a file starts. Ultralytics puts JSON first, after its length."""
+    """The offset at which the plan in a file starts. Ultralytics puts JSON first, after its length."""
     head = first_bytes(path)
     if head[4:5] != b"{":
         return 0 if is_plan(head) else None

@@ -41,7 +41,7 @@ def write_tensors(path: Path, arrays: Mapping[str, Array]) -> None:
 
 
 def _write_npy(file: IO[bytes], array: Array) -> None:
-    """Not np.save: on a full disk it can lose the end of the data and raise nothing."""
+    """Write an npy file. On a full disk, np.save can lose the end of the data and raise nothing."""
     array = np.asarray(array, order="C")
     npy.write_array_header_1_0(file, npy.header_data_from_array_1_0(array))
     file.write(array.reshape(-1).view(np.uint8).data)

@@ -177,7 +177,8 @@ def _worst_error(outputs: Mapping[str, Array], first_outputs: Mapping[str, Array
 
 
 def _compare_times(measured: Mapping[AnyPrecision, Measured]) -> None:
-    rows, fp16 = list(measured.values()), measured.get(FP16)
+    rows = list(measured.values())
+    fp16 = measured.get(FP16)
     for row in rows:
         row.speedup = rows[0].gpu.median_ms / row.gpu.median_ms
         row.speedup_over_fp16 = fp16.gpu.median_ms / row.gpu.median_ms if fp16 else None

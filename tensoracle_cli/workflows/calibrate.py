@@ -45,7 +45,8 @@ def calibrate(
     _require_replaceable(path)
     fp32 = open_reference(setup, data, listener, widens=True)
     fp32.require_mask(mask)
-    graph, definition = fp32.graph, fp32.plain.definition
+    graph = fp32.graph
+    definition = fp32.plain.definition
     products = [product for product in products_of(graph).values() if not product.obstacle]
     if fp32.is_as_written or not products:
         raise InputError(

@@ -125,7 +125,8 @@ def _hold_against(earlier: Earlier, row: Row) -> None:
         elif side != row.basis:
             row.notes.append(f"{earlier.path} has nothing measured, so the predicted errors were compared")
     elif row.skipped and earlier.at("precisions", name, "predicted"):
-        row.error, row.skipped = InputError(f"{earlier.path} has {name}, which is now skipped: {row.skipped}"), None
+        row.error = InputError(f"{earlier.path} has {name}, which is now skipped: {row.skipped}")
+        row.skipped = None
 
 
 def _notes(fp32: Fp32Reference, references: References | None, limits: Limits) -> list[str]:

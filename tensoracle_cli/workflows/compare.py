@@ -74,7 +74,8 @@ def _require_known_precisions(limits: Limits, precision: AnyPrecision | None, li
         if limits.precisions:
             listener.warn(f"the [precision] tables of {limits.path} apply only with --precision")
         return
-    asked, hint = str(precision), f"The precisions are: {precision_names()}."
+    asked = str(precision)
+    hint = f"The precisions are: {precision_names()}."
     if isinstance(precision, OtherPrecision) and asked not in limits.precisions:
         raise InputError(f"unknown precision {asked!r}", hint=hint)
     for name in (name for name in limits.precisions if name not in PRECISIONS and name != asked):
@@ -85,7 +86,8 @@ def _require_known_precisions(limits: Limits, precision: AnyPrecision | None, li
 
 
 def _paired_files(candidate: Path, reference: Path, listener: Listener) -> Iterator[tuple[Path, Path]]:
-    ours, theirs = list_samples(candidate), list_samples(reference)
+    ours = list_samples(candidate)
+    theirs = list_samples(reference)
     found = partners(theirs.samples, ours.samples)
     if missing := [sample.name for sample, partner in found.items() if partner is None]:
         raise InputError(f"{candidate} has no file for these samples of {reference}: {listing(missing)}")
@@ -100,9 +102,12 @@ def _under_one_name(
     candidate: Path, reference: Path, listener: Listener, *, in_folder: bool
 ) -> tuple[Tensors, Tensors]:
     """Open two files' arrays, by name. A lone array on each side pairs whatever the names; an npy file's has none."""
-    ours, theirs = open_tensors(candidate, "output"), open_tensors(reference, "output")
-    warnings, in_both = (ours.unreadable, theirs.unreadable), ours.tensors.keys() & theirs.tensors.keys()
-    ours, theirs = ours.without_unreadable(in_both), theirs.without_unreadable(in_both)
+    ours = open_tensors(candidate, "output")
+    theirs = open_tensors(reference, "output")
+    warnings = (ours.unreadable, theirs.unreadable)
+    in_both = ours.tensors.keys() & theirs.tensors.keys()
+    ours = ours.without_unreadable(in_both)
+    theirs = theirs.without_unreadable(in_both)
     for warning in filter(None, warnings):
         listener.warn(warning)
     if not theirs.tensors:
@@ -116,7 +121,7 @@ def _under_one_name(
 
 
 def _is_named_for(mask: str, output: str) -> bool | None:
-    """With no graph, only the user can say that a mask is for an output."""
+    """Whether --mask names this output. With no graph, only the user can say that a mask is for an output."""
     return True if split_name(mask)[0] == output else None
 
 

@@ -69,10 +69,13 @@ def explain(setup: Setup, data: Samples, rounding: str, trials: int, listener: L
     variant = fp32.variant(setup.config)
     if variant.precision == FP32:
         raise InputError("fp32 is the baseline, so it has no error to explain", hint="Name another with --precision.")
-    pairing, blames, count = fp32.pairing(variant, rounding), dict[Node, Blame](), len(data.batches) or 1
+    pairing = fp32.pairing(variant, rounding)
+    blames: dict[Node, Blame] = {}
+    count = len(data.batches) or 1
     with progress.counting("comparing layers", count * len(pairing.groups)) as advance:
         errors = list(fp32.each(lambda batch: add_blame(blames, pairing, batch, advance)))
-    worst, own = errors.index(max(errors)), {node: blame.local.relative for node, blame in blames.items()}
+    worst = errors.index(max(errors))
+    own = {node: blame.local.relative for node, blame in blames.items()}
     with progress.counting("following errors", min(trials, sum(map(bool, own.values())))) as advance:
         reach = reaches(pairing, own, fp32.batch(worst), trials, advance) if trials else {}
     layers = _layers(pairing, blames, reach, _harmless(fp32, variant, pairing, blames, reach, rounding))
@@ -80,7 +83,8 @@ def explain(setup: Setup, data: Samples, rounding: str, trials: int, listener: L
     notes = [*variant.definition.parser_warnings, *variant.own_warnings]
     if fp32.is_generated:
         notes.append(GENERATED)
-    name, tightest = data.names[worst] if data.from_samples else None, _tightest(fp32.graph, layers)
+    name = data.names[worst] if data.from_samples else None
+    tightest = _tightest(fp32.graph, layers)
     return Explained(source.path, variant.precision, rounding, layers, tightest, count, name, notes)
 
 
@@ -109,7 +113,8 @@ def _layers(
     first = next((node for node, blame in blames.items() if blame.breaks and node not in harmless), None)
     layers = []
     for node, blame in blames.items():
-        group, errors = pairing.groups[node], (blame.local, blame.accumulated)
+        group = pairing.groups[node]
+        errors = (blame.local, blame.accumulated)
         local, accumulated = (error.where_finite if node in harmless else error.relative for error in errors)
         layer = Layer(
             node=pairing.as_written(node),

@@ -45,7 +45,7 @@ class Machine:
 
 
 @dataclass(frozen=True)
-class Layer:
+class LayerView:
     name: str
     kind: str
     precision: str
@@ -61,7 +61,7 @@ class NetworkView:
     precision: AnyPrecision
     io: EngineIO
     profile: dict[str, InputShape]
-    layers: list[Layer]
+    layers: list[LayerView]
     shares: Shares
 
 
@@ -83,7 +83,9 @@ class PlanView:
 
 
 def machine(library_name: str | None) -> Machine:
-    gpu, library, caveat = cuda.find_gpu(), None, None
+    gpu = cuda.find_gpu()
+    library = None
+    caveat = None
     try:
         library = libraries.choose(library_name, has_gpu=gpu is not None)
         if gpu:
@@ -127,7 +129,8 @@ def _plan(source: Source) -> PlanView:
         with suppress(UnsupportedError):
             target = plan_files.target_for(plan, source)
             loaded = load_plan(plan.content, target, None)
-            io, profiles = loaded.io, loaded.profiles
+            io = loaded.io
+            profiles = loaded.profiles
     return PlanView(plan.path, len(plan.content), plan.library, plan.manifest, io, profiles)
 
 
@@ -139,17 +142,22 @@ def _network(source: Source, config: BuildConfig, listener: Listener) -> Network
     variant = model.at(config, need_shapes=False)
     for warning in variant.warnings:
         listener.warn(warning)
-    graph, profile = variant.definition.graph, variant.shapes.profile
+    graph = variant.definition.graph
+    profile = variant.shapes.profile
     layers = [_layer(variant, node) for node in graph.as_added if node.outputs and not graph.is_constant(node)]
     return NetworkView(source.path, variant.precision, variant.graph.io, profile, layers, model.shares(variant))
 
 
-def _layer(variant: Variant, node: Node) -> Layer:
-    graph, placement = variant.definition.graph, variant.placement
-    output, sources = graph.tensors[node.outputs[0]], map(graph.producer.get, node.reads)
+def _layer(variant: Variant, node: Node) -> LayerView:
+    graph = variant.definition.graph
+    placement = variant.placement
+    output = graph.tensors[node.outputs[0]]
+    sources = map(graph.producer.get, node.reads)
     codes = [graph.tensors[source.reads[0]].dtype for source in sources if source and source.op is Op.DEQUANTIZE]
     became, note = (placement.of(node), placement.note_on(node)) if placement else (None, None)
     precision = short_name(codes[0] if codes else output.dtype)
     if became and output.dtype == "float32":
         precision = str(became)
-    return Layer(node.name, node.kind, precision, output.shape, str(note) if note else None, node.origin, node.module)
+    return LayerView(
+        node.name, node.kind, precision, output.shape, str(note) if note else None, node.origin, node.module
+    )

@@ -66,7 +66,8 @@ def open_engine(
         raise InputError("weights is a tuple of paths", hint=f"Write weights=({str(weights)!r},).")
     if not callable(define) or not isinstance(declaration, EngineBuild) or not isinstance(io, EngineIO | None):
         raise InputError("open_engine takes a function, an EngineBuild and, as io, an EngineIO")
-    target, files = Target.here(), [file for path in weights for file in weight_files(Path(path))]
+    target = Target.here()
+    files = [file for path in weights for file in weight_files(Path(path))]
     target.require([FP16])  # Every GPU in the table has it. The network's own types are checked once it exists.
 
     def describe() -> Json:
@@ -114,7 +115,7 @@ def _identity(define: Any) -> str:
 
 
 def _code(value: object) -> object:
-    """With no file name or line number, and no order that depends on the hash seed."""
+    """Compiled code as data, with no file name or line number, and no order that depends on the hash seed."""
     if isinstance(value, CodeType):
         return [value.co_code.hex(), value.co_names, [_code(constant) for constant in value.co_consts]]
     return sorted(map(repr, value)) if isinstance(value, frozenset) else repr(value)

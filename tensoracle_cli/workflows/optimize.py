@@ -35,7 +35,8 @@ from tensoracle_cli.search.widening import Split
 from tensoracle_cli.sources.source import Source
 
 _OLDEST_DEFAULT_SM = 80
-_WARMUP, _RUNS = 20, 200
+_WARMUP = 20
+_RUNS = 200
 
 
 @dataclass

@@ -67,7 +67,8 @@ def run(
         batches = zip(data.arrays(opened.io, opened.profile), files, strict=True)
         for done, (inputs, file) in enumerate(progress.counted("running", batches, len(files))):
             with running(opened.precision) if opened.device.kind == "gpu" else nullcontext():
-                outputs, where = opened.run(inputs), f" for {data.names[done]}" if data.from_samples else ""
+                outputs = opened.run(inputs)
+                where = f" for {data.names[done]}" if data.from_samples else ""
             for name, array in outputs.items():
                 if array.dtype.kind == "f" and (count := array.size - np.count_nonzero(np.isfinite(array))):
                     listener.warn(f"output {name!r} has {count:,} non-finite values{where}")
@@ -109,7 +110,8 @@ def _open_model(
                 raise
             device = oracle_because(error)
         else:
-            manifest, engine = built.entry.manifest, stack.enter_context(Engine(built, target))
+            manifest = built.entry.manifest
+            engine = stack.enter_context(Engine(built, target))
             return Opened(
                 device, manifest.precision, manifest.io, manifest.profile, engine.run, engine.cache, engine.key
             )

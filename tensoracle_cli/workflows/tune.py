@@ -113,7 +113,7 @@ def _tunable_precision(fp32: Fp32Reference, config: BuildConfig, limits: Limits,
 
 
 def _split(fp32: Fp32Reference) -> Split:
-    """With enough samples, a third are held out at first. The policy must pass on all of them in the end."""
+    """Hold out a third of the samples, where there are enough."""
     seen, held_out = split_samples(fp32)
     if not held_out or len(fp32.samples.batches) < HOLD_OUT_FROM:
         return Split(fp32, fp32, None)

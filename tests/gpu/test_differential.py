@@ -2,7 +2,7 @@
 
 import pytest
 
-from differential.comparisons import compare_engine
+from helpers.differential.comparisons import compare_engine
 
 pytestmark = pytest.mark.gpu
 

@@ -3,8 +3,7 @@
 import numpy as np
 import pytest
 
-import layer_samples
-import onnx_node_cases
+from helpers import layer_samples, onnx_node_cases
 from tensoracle_cli.errors import BuildError
 from tensoracle_cli.ir.operators import Op
 from tensoracle_cli.network.readback import Readback

@@ -3,8 +3,7 @@
 import numpy as np
 import pytest
 
-import attention_forms
-from helpers import inputs, normal, outputs, recipe, relative_l2
+from helpers import attention_forms, inputs, normal, outputs, recipe, relative_l2
 from tensoracle_cli.engine.target import Target, has
 from tensoracle_cli.quantization.formats import PRECISIONS
 

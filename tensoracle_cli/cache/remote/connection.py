@@ -16,7 +16,8 @@ from tensoracle_cli.process import progress
 T = TypeVar("T")
 
 URL = "TENSORACLE_REMOTE_CACHE"
-READ_ONLY, TIMEOUT = f"{URL}_READ_ONLY", f"{URL}_TIMEOUT"
+READ_ONLY = f"{URL}_READ_ONLY"
+TIMEOUT = f"{URL}_TIMEOUT"
 HOME = "cli-v1"
 PAGE = 1000  # Objects in one request for a listing.
 _OBJECT = re.compile(r"/[0-9a-f]{16}/[0-9a-f]{32}\.[^/]+$")
@@ -27,14 +28,15 @@ _FULL = ("XMinioStorageFull", "XMinioAdminBucketQuotaExceeded", "QuotaExceeded",
 
 
 class StoreError(TensoracleError):
-    """Its text is all ours. A library's may quote a credential."""
+    """A failure of the remote store. Its text is all ours, as a library's may quote a credential."""
 
 
 class Connection:
     """Names are relative to the store's versioned folder."""
 
     def __init__(self, url: str) -> None:
-        self._url, self.shown = url, re.sub(r"[?#].*", "", re.sub(r"(^|(?<=://))(?!.*://).*@", "", url, flags=re.S))
+        self._url = url
+        self.shown = re.sub(r"[?#].*", "", re.sub(r"(^|(?<=://))(?!.*://).*@", "", url, flags=re.S))
         self.is_read_only = os.environ.get(READ_ONLY, "").strip().lower() not in _FALSE
         try:
             self._timeout = float(os.environ.get(TIMEOUT) or _USUAL_TIMEOUT)
@@ -156,7 +158,10 @@ class Connection:
             raise StoreError(f"the remote cache {self.shown} is no URL that fsspec knows") from None
 
     def _bounded(self, work: Callable[[Any, str], T], size: int = 0) -> T:
-        """On a thread that is left behind if it hangs. No library's own timeouts and retries add up to a bound."""
+        """Call the store within a time limit.
+
+        On a thread that is left behind if it hangs. No library's own timeouts and retries add up to a bound.
+        """
         results: list[T] = []
         failures: list[str] = []
 
@@ -167,7 +172,8 @@ class Connection:
                 failures.append(_cause(error))
 
         self._import()
-        seconds, thread = self._timeout + size / _SLOWEST, threading.Thread(target=run, daemon=True)
+        seconds = self._timeout + size / _SLOWEST
+        thread = threading.Thread(target=run, daemon=True)
         with progress.step("waiting for the remote cache"):
             thread.start()
             thread.join(min(seconds, threading.TIMEOUT_MAX))

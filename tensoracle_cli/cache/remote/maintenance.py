@@ -43,7 +43,9 @@ class RemoteCache:
         return self.listed(deep=True)
 
     def _look_at(self, stem: str, deep: bool) -> Stored | None:
-        manifest, problem, names = None, None, [name for name in self._parts[stem] if not name.endswith(".partial")]
+        manifest = None
+        problem = None
+        names = [name for name in self._parts[stem] if not name.endswith(".partial")]
         try:
             if (manifest := objects.manifest_of(self._store, stem, self._sizes)) is None:
                 return None

@@ -10,7 +10,8 @@ from tensoracle_cli.cache.manifest import MAX_BYTES, Manifest, parse_manifest
 from tensoracle_cli.cache.remote.connection import Connection
 from tensoracle_cli.errors import InputError
 
-MANIFEST, USED = "json", "used"
+MANIFEST = "json"
+USED = "used"
 NAME = re.compile(
     r"(?P<stem>[0-9a-f]{16}/[0-9a-f]{32})\."
     r"(?P<part>json|used|[0-9a-f]{32}\.plan|[0-9a-f]{16}\.kernels)(?P<partial>\.[0-9a-f]{8}\.partial)?"
@@ -18,7 +19,7 @@ NAME = re.compile(
 
 
 def folder_of(key: str) -> str:
-    """For every key with this prefix. A plan does not serve another system or CPU."""
+    """The store's folder for every key with this prefix. A plan does not serve another system or CPU."""
     return digest.of_json([key[: layout.PREFIX_LENGTH], sys.platform, platform.machine()])[: layout.PREFIX_LENGTH]
 
 
@@ -27,18 +28,18 @@ def stem_of(key: str) -> str:
 
 
 def plan_name(stem: str, manifest: Manifest) -> str:
-    """By its digest, so that two machines which upload at once cannot mix their parts."""
+    """The name of a plan's object. It has its digest, so that two uploads at once cannot mix their parts."""
     return f"{stem}.{manifest.plan_digest}.plan"
 
 
 def stems(sizes: Mapping[str, int]) -> list[str]:
-    """Of the entries that are complete: a manifest goes up last."""
+    """The stems of the entries that are complete: a manifest goes up last."""
     found = filter(None, map(NAME.fullmatch, sorted(sizes)))
     return [name["stem"] for name in found if name["part"] == MANIFEST and not name["partial"]]
 
 
 def manifest_of(store: Connection, stem: str, sizes: Mapping[str, int]) -> Manifest | None:
-    """None where it has just been pruned. Raises InputError, with the reason, where it is damaged."""
+    """An entry's manifest, or None where it has just been pruned. Raises InputError where it is damaged."""
     name = f"{stem}.{MANIFEST}"
     if (content := store.get(name, sizes[name], MAX_BYTES)) is None:
         return None

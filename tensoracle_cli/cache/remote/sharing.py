@@ -18,7 +18,8 @@ _RESTS_FOR = 300  # Seconds after a failure, so that a command waits for a dead 
 
 class Sharing:
     def __init__(self, url: str, listener: Listener) -> None:
-        self._store, self.listener = Connection(url), listener
+        self._store = Connection(url)
+        self.listener = listener
         self._reads_from = self._writes_from = 0.0  # On the monotonic clock.
 
     def fetch(self, identity: Json, accepts: Callable[[Json], bool]) -> tuple[Json, bytes] | None:
@@ -73,7 +74,7 @@ class Sharing:
         return False
 
     def fetch_kernels(self, key: str, name: str) -> bytes | None:
-        """They carry their own digest, which the caller checks."""
+        """Fetch an entry's compiled kernels. They carry their own digest, which the caller checks."""
         if time.monotonic() < self._reads_from:
             return None
         with self._trying("going on without it", reading=True):

@@ -60,7 +60,8 @@ def _where(layer: "Layer") -> str:
 
 
 def explained_document(explained: "Explained", top: int) -> Document:
-    shown, on = explained.layers[: top or None], f"on the CPU oracle ({explained.rounding} rounding)"
+    shown = explained.layers[: top or None]
+    on = f"on the CPU oracle ({explained.rounding} rounding)"
     key = ["adds: its own error, given exact inputs.", "so far: all the error there."]
     if any(layer.reach for layer in shown):
         key.insert(0, "reaches: the outputs' error if this layer alone were narrow.")
@@ -169,7 +170,8 @@ def _fits(found: "Calibrated") -> list[Table | Line]:
     lines = [Line("Each layer's own relative L2 error, on rows that its rounding did not see.", "quiet")]
     for name in found.formats:
         made = [layer.fits[name] for layer in found.layers if name in layer.fits]
-        smoothed, compensated = sum(fit.exponent is not None for fit in made), sum(fit.compensated for fit in made)
+        smoothed = sum(fit.exponent is not None for fit in made)
+        compensated = sum(fit.compensated for fit in made)
         plain = len(found.layers) - sum(fit.compensated or fit.exponent is not None for fit in made)
         lines.append(Line(f"{name}: {smoothed} smoothed, {compensated} rounded against the data, {plain} left plain."))
     return [Table([Column("layer"), *columns], rows), *lines]

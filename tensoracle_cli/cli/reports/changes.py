@@ -7,7 +7,7 @@ from tensoracle_cli.metrics.regression import Change
 
 
 def changes_table(changes: Sequence[tuple[str, Change]]) -> list[Line | Table]:
-    """Each change comes with its precision."""
+    """The table of changes since an earlier result. Each change comes with its precision."""
     columns = [Column("precision", unbroken=True), Column("figure")]
     columns += [
         *(Column(title, numeric=True) for title in ("old", "new", "change")),

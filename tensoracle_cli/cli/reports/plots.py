@@ -7,8 +7,12 @@ from typing import NamedTuple
 
 from tensoracle_cli.cli.reports.document import Plot, figure
 
-_WIDTH, _HEIGHT = 520, 260
-_LEFT, _RIGHT, _TOP, _BOTTOM = 64, 24, 14, 44
+_WIDTH = 520
+_HEIGHT = 260
+_LEFT = 64
+_RIGHT = 24
+_TOP = 14
+_BOTTOM = 44
 _LETTER, _LINE = 7, 14  # The room that text takes.
 _DECADES = 9  # An axis shows at most this many. Smaller values sit at its end.
 
@@ -79,13 +83,14 @@ class Drawing:
 
 
 def _frame(plot: Plot, x: _Axis, y: _Axis | None, width: int = _WIDTH, height: int = _HEIGHT) -> Drawing:
-    drawing, floor = Drawing(plot.title, width, height), height - _BOTTOM
+    drawing = Drawing(plot.title, width, height)
+    floor = height - _BOTTOM
     for at, text in x.ticks:
         drawing.rules.append(Stroke(at, _TOP, at, floor))
         drawing.labels.append(Label(at, floor + 16, text))
-    for at, text in y.ticks if y else ():
-        drawing.rules.append(Stroke(_LEFT, at, width - _RIGHT, at))
-        drawing.labels.append(Label(_LEFT - 6, at + 4, text, "end"))
+    if y:
+        drawing.rules += [Stroke(_LEFT, at, width - _RIGHT, at) for at, _ in y.ticks]
+        drawing.labels += [Label(_LEFT - 6, at + 4, text, "end") for at, text in y.ticks]
     drawing.labels.append(Label((x.ticks[0][0] + x.ticks[-1][0]) / 2, height - 6, plot.x_label))
     drawing.labels.append(Label(-(floor + _TOP) / 2, 12, plot.y_label, upright=True))
     return drawing
@@ -97,18 +102,23 @@ def _histogram(plot: Plot) -> Drawing:
     y = _linear_axis([count for _, _, count in plot.points], _HEIGHT - _BOTTOM, _TOP)
     drawing = _frame(plot, x, y)
     for _, low, count in plot.points:
-        left, top, tip = x.place(low), y.place(count), f"{count:,.0f} from {figure(low)} to {figure(2 * low)}"
+        left = x.place(low)
+        top = y.place(count)
+        tip = f"{count:,.0f} from {figure(low)} to {figure(2 * low)}"
         drawing.bars.append(Bar(left, top, x.place(2 * low) - left - 1, y.place(0) - top, tip))
     return drawing
 
 
 def _bars(plot: Plot) -> Drawing:
     """A point with an x of 1 is a layer that overflows, whose bar has no figure."""
-    left, width, pitch = 380, 860, 20
+    left = 380
+    width = 860
+    pitch = 20
     x = _linear_axis([value for _, _, value in plot.points], left, width - _RIGHT)
     drawing = _frame(plot, x, None, width, _TOP + pitch * len(plot.points) + _BOTTOM)
     for row, (layer, overflows, value) in enumerate(plot.points):
-        top, name = _TOP + row * pitch, f"{layer} (overflows)" if overflows else layer
+        top = _TOP + row * pitch
+        name = f"{layer} (overflows)" if overflows else layer
         tip, tone = (name, "bad") if overflows else (f"{name}: {figure(value)}", "")
         drawing.labels.append(Label(left - 8, top + 13, name if len(name) <= 54 else f"…{name[-53:]}", "end"))
         drawing.bars.append(Bar(left, top + 2, x.place(value) - left, pitch - 5, tip, tone))
@@ -116,13 +126,18 @@ def _bars(plot: Plot) -> Drawing:
 
 
 def _limits(plot: Plot) -> Drawing:
-    """Each label is above its bar, so that it suits a narrow page. `y_label` names the line at 1, if there is one."""
-    width, pitch = 440, 34
+    """Draw a bar for each limit.
+
+    Each label is above its bar, so that it suits a narrow page. `y_label` names the line at 1, if there is one.
+    """
+    width = 440
+    pitch = 34
     values = [value for _, _, value in plot.points]
     x = _log_axis([*values, *([1.0] if plot.y_label else [])], 16, width - _RIGHT)
     drawing = _frame(plot._replace(y_label=""), x, None, width, _TOP + pitch * len(values) + _BOTTOM + 6)
     for row, (name, failed, value) in enumerate(plot.points):
-        top, tip = _TOP + row * pitch, f"{name}: {figure(value)}"
+        top = _TOP + row * pitch
+        tip = f"{name}: {figure(value)}"
         drawing.labels.append(Label(20, top + 14, tip if len(tip) <= 60 else f"…{tip[-59:]}", "start"))
         drawing.bars.append(Bar(16, top + 19, x.place(value) - 16, 11, tip, "bad" if failed else ""))
     if plot.y_label:
@@ -171,7 +186,7 @@ def _room_for(text: str, x: float, y: float, taken: Sequence[_Box]) -> _Box:
 
 
 def draw(plot: Plot) -> Drawing | None:
-    """None where no point can be placed."""
+    """Lay a plot out. None where no point can be placed."""
     points = [point for point in plot.points if math.isfinite(2 * point[1]) and math.isfinite(point[2])]
     if not points:
         return None

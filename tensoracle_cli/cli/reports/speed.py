@@ -85,7 +85,8 @@ def benched_document(benched: "Benched") -> Document:
 
 
 def _kernels(precision: str, kernels: list["Kernel"]) -> list[Line | Table]:
-    total, shown = sum(kernel.median_ms for kernel in kernels), kernels[:_KERNELS_SHOWN]
+    total = sum(kernel.median_ms for kernel in kernels)
+    shown = kernels[:_KERNELS_SHOWN]
     rows = [
         [figure(kernel.median_ms), f"{kernel.median_ms / total:.1%}", listing(kernel.layers or [kernel.name], 3)]
         for kernel in shown

@@ -24,7 +24,7 @@ def render(document: Document) -> str:
 
 
 def _wrapped(line: str) -> str:
-    """Only prose: a line with two spaces in a row is a command or a field, which someone may copy."""
+    """Wrap prose. A line with two spaces in a row is a command or a field, which someone may copy."""
     width = shutil.get_terminal_size().columns
     return line if "  " in line else textwrap.fill(line, width, break_long_words=False, break_on_hyphens=False)
 

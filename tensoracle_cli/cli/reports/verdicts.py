@@ -36,9 +36,11 @@ def compared_document(compared: "Compared") -> Document:
     titles = ("max abs", "rel L2", *([metric.title for metric in metrics] or ["cosine"]), "outside")
     columns = [Column("output"), *(Column(title, numeric=True) for title in titles), Column("limit"), _VERDICT]
     folds: list[Fold] = []
-    rows, cases = [], []
+    rows = []
+    cases = []
     for name, verdict in compared.outputs.items():
-        figures, status = verdict.comparison, STATUS[verdict.passed]
+        figures = verdict.comparison
+        status = STATUS[verdict.passed]
         outside = figures.outside_tolerance_count if figures.mismatch_count is None else figures.mismatch_count
         errors = [figure(figures.max_absolute_error), figure(figures.relative_l2_error)]
         errors += [say.row_figure(verdict, metric) for metric in metrics] or [say.cosine(figures.cosine_similarity)]
@@ -178,7 +180,8 @@ def _basis(on_gpu: bool) -> str:
 
 
 def checked_document(checked: "Checked") -> Document:
-    on_gpu, rows = checked.device.kind == "gpu", checked.rows
+    on_gpu = checked.device.kind == "gpu"
+    rows = checked.rows
     against = f"against {checked.reference}" if checked.reference else "against fp32"
     blocks: list[Line | Table | Fold] = [
         Line(f"Errors {against}, on {checked.device.description}."),
@@ -228,7 +231,8 @@ def _search_lines(tuned: "Tuned") -> Iterator[Line]:
 
 
 def tuned_document(tuned: "Tuned") -> Document:
-    on_gpu, row = tuned.device.kind == "gpu", tuned.row
+    on_gpu = tuned.device.kind == "gpu"
+    row = tuned.row
     blocks: list[Line | Table] = [
         Line(f"Errors against fp32, on {tuned.device.description}."),
         _rows_table([row], on_gpu),

@@ -73,7 +73,8 @@ def _io_json(io: EngineIO | None, profile: Mapping[str, InputShape]) -> dict[str
 
 @present.register
 def _network(view: NetworkView) -> Presented:
-    rows, layers = [], []
+    rows = []
+    layers = []
     for layer in view.layers:
         file, line = layer.origin or (None, None)
         layers.append(
@@ -139,10 +140,13 @@ def _plan(view: PlanView) -> Presented:
             "layers": listing(f"{count} {kind}" for kind, count in manifest.layers.items()),
         }
     ending: list[Line | Table] = []
-    for index, profile in enumerate(view.profiles) if view.io else ():
-        assert view.io
-        ending += [*[Line(f"Profile {index}:")] * (len(view.profiles) > 1), _io_table(view.io, profile)]
-    ending = ending or [Line("It has no manifest, and only a GPU that can load it can tell more.")]
+    if view.io is None:
+        ending.append(Line("It has no manifest, and only a GPU that can load it can tell more."))
+    else:
+        for index, profile in enumerate(view.profiles):
+            if len(view.profiles) > 1:
+                ending.append(Line(f"Profile {index}:"))
+            ending.append(_io_table(view.io, profile))
     data = {
         "kind": "plan",
         "plan": view.path,

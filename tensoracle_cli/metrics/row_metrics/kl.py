@@ -18,7 +18,8 @@ def _exp_below(x: Any, peak: Any) -> Any:
 def start(candidate: Any, reference: Any) -> State:
     import numpy as np
 
-    ours, theirs = candidate.max(1), reference.max(1)
+    ours = candidate.max(1)
+    theirs = reference.max(1)
     weights = _exp_below(reference, theirs[:, None])
     gaps = np.where(weights > 0, weights * (reference - candidate), 0).sum(1)
     return ours, _exp_below(candidate, ours[:, None]).sum(1), theirs, weights.sum(1), gaps
@@ -27,7 +28,8 @@ def start(candidate: Any, reference: Any) -> State:
 def join(first: State, second: State) -> State:
     import numpy as np
 
-    ours, theirs = np.maximum(first[0], second[0]), np.maximum(first[2], second[2])
+    ours = np.maximum(first[0], second[0])
+    theirs = np.maximum(first[2], second[2])
 
     def total(slot: int, own: int, peak: Any) -> Any:
         return sum(state[slot] * _exp_below(state[own], peak) for state in (first, second))

@@ -13,13 +13,16 @@ def _over(x: Any, peak: Any) -> Any:
 
 
 def start(candidate: Any, reference: Any) -> State:
-    ours, theirs = abs(candidate).max(1), abs(reference).max(1)
-    c, r = _over(candidate, ours[:, None]), _over(reference, theirs[:, None])
+    ours = abs(candidate).max(1)
+    theirs = abs(reference).max(1)
+    c = _over(candidate, ours[:, None])
+    r = _over(reference, theirs[:, None])
     return ours, theirs, (c * c).sum(1), (r * r).sum(1), (c * r).sum(1)
 
 
 def join(first: State, second: State) -> State:
-    ours, theirs = first[0].clip(second[0]), first[1].clip(second[1])
+    ours = first[0].clip(second[0])
+    theirs = first[1].clip(second[1])
     parts = [(_over(state[0], ours), _over(state[1], theirs), *state[2:]) for state in (first, second)]
     sums = [(c * c * cc, r * r * rr, c * r * cr) for c, r, cc, rr, cr in parts]
     return ours, theirs, *map(sum, zip(*sums, strict=True))

@@ -163,7 +163,10 @@ def _of_numbers(operator: Binary, first: int, second: int) -> int | None:
 
 
 def _of_sizes(operator: Binary, first: Size | int, second: Size | int) -> Value:
-    """Only the identities that hold for an axis of any size."""
+    """Follow arithmetic on sizes.
+
+    Only the identities that hold for an axis of any size.
+    """
     if operator is Binary.SUB and first == 0:
         return _negated(second)
     if operator in (Binary.SUM, Binary.PROD, Binary.MAX, Binary.MIN, Binary.EQUAL) and isinstance(first, int):
@@ -172,7 +175,8 @@ def _of_sizes(operator: Binary, first: Size | int, second: Size | int) -> Value:
         operator in (Binary.PROD, Binary.DIV, Binary.FLOOR_DIV) and second == 1
     ):
         return first
-    axis, other = as_axis(first), as_axis(second)
+    axis = as_axis(first)
+    other = as_axis(second)
     if axis is not None and other is not None:
         if operator is Binary.PROD:
             return Size(axis + other)

@@ -54,7 +54,8 @@ class Axes:
 
     def same_shape(self, first: int, second: int) -> bool:
         """Whether two tensors have one shape at every shape of the inputs."""
-        ours, theirs = self.of(first), self.of(second)
+        ours = self.of(first)
+        theirs = self.of(second)
         return len(ours) == len(theirs) and all(map(same_size, ours, theirs))
 
     def are_positions_of(self, mask: int, axes: Sequence[Axis]) -> bool | None:

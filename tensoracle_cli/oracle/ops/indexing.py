@@ -73,10 +73,12 @@ def nms(
 ) -> tuple[Array, Array]:
     """Rows of (batch, class, box), by batch and then by falling score."""
     boxes = np.broadcast_to(boxes if boxes.ndim == 4 else boxes[:, :, None], (*scores.shape, 4))
-    first, second = boxes[..., :2], boxes[..., 2:]
+    first = boxes[..., :2]
+    second = boxes[..., 2:]
     if bounding_box_format == "CENTER_SIZES":
         first, second = first - second / 2, first + second / 2
-    low, high = np.minimum(first, second), np.maximum(first, second)
+    low = np.minimum(first, second)
+    high = np.maximum(first, second)
     chosen = []
     for batch, table in enumerate(scores):
         kept: list[list[int]] = [[] for _ in range(table.shape[1])]

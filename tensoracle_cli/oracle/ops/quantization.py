@@ -55,7 +55,7 @@ def dynamic_quantize(
     block_shape: Sequence[int] | None,
     types: Sequence[str],
 ) -> tuple[Array, Array]:
-    """Each block's scale is its peak over the largest code. `outer` is the scale of those scales."""
+    """Quantize in blocks, each scaled by its peak over the largest code. `outer` is the scale of those scales."""
     _, code_type, scale_type = types
     blocks = block_shape or [block_size if other == axis % x.ndim else 1 for other in range(x.ndim)]
     peaks = np.abs(x)

@@ -53,10 +53,12 @@ def ragged_softmax(x: Array, bounds: Array) -> Array:
 
 
 def normalization(x: Array, scale: Array, bias: Array, *, axes: int, epsilon: float, num_groups: int) -> Array:
-    over, grouped = axes_of(axes), x
+    over = axes_of(axes)
+    grouped = x
     # With groups the mask names the axes after the channels, and each group's channels are pooled as well.
     if num_groups > 1:
-        over, grouped = (2,), x.reshape(len(x), num_groups, -1)
+        over = (2,)
+        grouped = x.reshape(len(x), num_groups, -1)
         scale, bias = (np.repeat(part, x.shape[1] // part.shape[1], axis=1) for part in (scale, bias))
     centred = grouped - _mean(grouped, over)
     centred /= np.sqrt(_mean(centred * centred, over) + epsilon)

@@ -35,7 +35,7 @@ def _taps(at: Array, mode: str, nearest: Callable[[Array], Array], cubic: float)
 
 
 def _sources(size: int, new: int, transformation: str, single_pixel: str) -> Array:
-    """Where each output position falls in the input."""
+    """The place in the input where each output position falls."""
     require(transformation, "ALIGN_CORNERS", "ASYMMETRIC", "HALF_PIXEL")
     at = np.arange(new, dtype=np.float64)
     if new == 1 and (single_pixel == "UPPER" or transformation == "ALIGN_CORNERS"):
@@ -96,7 +96,8 @@ def grid_sample(x: Array, grid: Array, *, align_corners: bool, interpolation_mod
         if sample_mode == "FILL":
             taps = [(index, weight * ((index >= 0) & (index < size))) for index, weight in taps]
         axes.append([(_folded(i, size, sample_mode, align_corners).astype(np.int64), weight) for i, weight in taps])
-    batch, pixels = np.arange(len(x)).reshape(along(0, grid.ndim - 1)), np.moveaxis(x, 1, -1)
+    batch = np.arange(len(x)).reshape(along(0, grid.ndim - 1))
+    pixels = np.moveaxis(x, 1, -1)
     terms = (
         pixels[(batch, *(index for index, _ in corner))] * reduce(np.multiply, (w for _, w in corner))[..., None]
         for corner in itertools.product(*axes)

@@ -32,7 +32,8 @@ def fill(
     types: Sequence[str],
 ) -> Array:
     require(operation, "LINSPACE")  # A random fill has no values that could be predicted.
-    shape, dtype = _either(size, shape), np.float64 if is_float(types[-1]) else np.int64
+    shape = _either(size, shape)
+    dtype = np.float64 if is_float(types[-1]) else np.int64
     assert shape is not None
     total = np.full(shape, _either(start, alpha), dtype)
     for axis, step in enumerate(np.broadcast_to(np.asarray(_either(steps, beta), dtype), len(shape))):
@@ -101,7 +102,8 @@ def strided_slice(
     for axis, first, count, step in zip(_either(which, axes) or range(len(cuts[0])), *cuts, strict=True):
         if count < 0:
             raise ValueError(f"a slice cannot have the size {count}")
-        axis, last = axis % x.ndim, first + (count - 1) * step
+        axis = axis % x.ndim
+        last = first + (count - 1) * step
         if step > 0 and first >= 0 and last < x.shape[axis]:
             x = x[(slice(None),) * axis + (slice(first, first + count * step, step),)]
         else:

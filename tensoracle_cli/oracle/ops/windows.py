@@ -21,7 +21,8 @@ def _spans(kernel: Dims, dilation: Dims) -> list[int]:
 
 
 def _split(total: int, mode: str) -> tuple[int, int]:
-    less, more = max(total, 0) // 2, (max(total, 0) + 1) // 2
+    less = max(total, 0) // 2
+    more = (max(total, 0) + 1) // 2
     return (less, more) if mode == "SAME_UPPER" else (more, less)
 
 
@@ -80,7 +81,8 @@ def unfolded(
     **_: Any,
 ) -> Array:
     """A view of what a convolution multiplies: (images, channels, *kernel, *positions)."""
-    rank, spans = len(kernel_size_nd), _spans(kernel_size_nd, dilation_nd)
+    rank = len(kernel_size_nd)
+    spans = _spans(kernel_size_nd, dilation_nd)
     x = x.reshape(math.prod(x.shape[: -rank - 1]), *x.shape[-rank - 1 :])
     around = {"pre_padding": pre_padding, "post_padding": post_padding, "stride_nd": stride_nd}
     pads = _pads(x.shape[2:], spans, padding_mode=padding_mode, **around)
@@ -99,7 +101,8 @@ def convolution(
     num_output_maps: int,
     **window: Any,
 ) -> Array:
-    rank, images = len(window["kernel_size_nd"]), unfolded(x, **window)
+    rank = len(window["kernel_size_nd"])
+    images = unfolded(x, **window)
     positions = images.shape[-rank:]
     matrix = _either(weights, kernel).reshape(num_groups, num_output_maps // num_groups, -1)
     y = np.empty((len(images), *matrix.shape[:2], math.prod(positions)), np.float32)

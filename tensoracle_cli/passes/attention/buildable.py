@@ -20,17 +20,21 @@ def with_buildable_attention(graph: Graph) -> Graph:
     if graph.has_control_flow:
         graph = with_attention_as_matmuls(graph, partial(_has_static_heads, graph))
     graph = _without_unused_attention(graph)
-    rewriter, in_a_chain = Rewriter(graph), chained(graph, [])
+    rewriter = Rewriter(graph)
+    in_a_chain = chained(graph, [])
     attentions = [node for node in graph.nodes if node.op is Op.ATTENTION]
     origins = {node: [_before_its_scale(graph, each) for each in node.reads[:3]] for node in attentions}
     times_scaled = Counter(tensor for found in origins.values() for tensor, is_scaled in found if is_scaled)
     for node in attentions:
-        build, inputs, operands = rewriter.at(node), list(node.inputs), node.reads[:3]
+        build = rewriter.at(node)
+        inputs = list(node.inputs)
+        operands = node.reads[:3]
         sources = {tensor for tensor, _ in origins[node]}
         crashes = node in in_a_chain or len(sources) < len(operands) or any(times_scaled[each] > 1 for each in sources)
-        for position, operand in enumerate(operands if crashes else ()):
+        for position, operand in enumerate(operands):
             *leading, width = build.shape(operand)
-            inputs[position] = build.take("apart", operand, range(width), len(leading)) if width > 0 else operand
+            if crashes and width > 0:
+                inputs[position] = build.take("apart", operand, range(width), len(leading))
         if crashes or not node.attrs["decomposable"]:
             rewriter.change(node, attrs={**node.attrs, "decomposable": True}, inputs=tuple(inputs))
     return rewriter.finish()
@@ -59,5 +63,6 @@ def _before_its_scale(graph: Graph, tensor: int) -> tuple[int, bool]:
         varying = [each for each in node.reads if each not in graph.constants]
         if len(varying) != 1:
             break
-        (tensor,), is_scaled = varying, is_scaled or node.op is Op.ELEMENTWISE
+        (tensor,) = varying
+        is_scaled = is_scaled or node.op is Op.ELEMENTWISE
     return tensor, is_scaled

@@ -27,7 +27,7 @@ def is_lower_triangle(visible: Array, queries: int, keys: int) -> bool:
 
 
 def is_causal(graph: Graph, axes: Axes, scores: int, condition: int, *, shows: bool) -> bool:
-    """For a condition that is computed from positions."""
+    """Whether a condition that is computed from positions is the causal mask."""
     return _Proof(graph, axes, scores).truth(condition) == (shows, shows, not shows)
 
 

@@ -83,7 +83,7 @@ def chained(graph: Graph, patterns: list[Pattern]) -> set[Node]:
 
 
 def _is_scale_of_rows(graph: Graph, node: Node) -> bool:
-    """It divides a quantized product's input and multiplies its result, so it is a part of that product."""
+    """Whether a layer finds the scales of a quantized product's rows, and so is a part of that product."""
     afterwards = (graph.sole_reader(each.outputs[0]) for each in graph.consumers[node.outputs[0]])
     return node.op is Op.REDUCE and any(each and each.op is Op.QUANTIZE for each in afterwards)
 
@@ -96,7 +96,7 @@ def _is_grouped(graph: Graph, found: Pattern, operands: Operands) -> bool:
 
 
 def _is_ready(found: Pattern, operands: Operands) -> bool:
-    """As it is written, it fits a narrow float and fuses."""
+    """Whether the attention, as it is written, fits a narrow float and fuses."""
     fits = len(found.masks) < 2 and all(
         isinstance(step, Chosen) and step.fill >= masks.FLOORS[Float.FP16] for step in found.masks
     )
@@ -109,13 +109,20 @@ def _scaled_query(build: Builder, query: int, scale: float, mask: masks.Mask) ->
 
 
 def _as_products(build: Builder, found: Pattern, operands: Operands, mask: masks.Mask) -> int:
-    first, last = found.first, found.last
-    query, key, scale = operands.query, operands.key, operands.scale
+    first = found.first
+    last = found.last
+    query = operands.query
+    key = operands.key
+    scale = operands.scale
     attrs = {"op0": "NONE", "op1": "NONE" if operands.key_is_transposed else "TRANSPOSE"}
     if build.shape(key)[1:-2] != build.shape(first.reads[1])[1:-2]:  # Only the layer can take keys unrepeated.
-        query, key, scale, attrs = first.reads[0], first.reads[1], found.scale, dict(first.attrs)
+        query = first.reads[0]
+        key = first.reads[1]
+        scale = found.scale
+        attrs = dict(first.attrs)
     # The query takes all the scale: on a transposed key it costs a slow copy, and on the scores it may come too late.
-    query, shape = _scaled_query(build, query, scale, mask), build.shape(first.outputs[0])
+    query = _scaled_query(build, query, scale, mask)
+    shape = build.shape(first.outputs[0])
     scores = build.add("scores", first.op, [query, key], "float32", shape, **attrs)
     steps = [partial(masks.choose, build, chosen) for chosen in mask.chosen]
     if (added := mask.added) is not None:
@@ -125,7 +132,8 @@ def _as_products(build: Builder, found: Pattern, operands: Operands, mask: masks
 
 def _as_layer(build: Builder, operands: Operands, mask: masks.Mask) -> int:
     query, key, value, key_is_transposed, scale, _ = operands
-    written, query = build.shape(query), _scaled_query(build, query, scale, mask)
+    written = build.shape(query)
+    query = _scaled_query(build, query, scale, mask)
     if key_is_transposed:
         rank = len(build.shape(key))
         key = build.shuffle(key, first=(*range(rank - 2), rank - 1, rank - 2))

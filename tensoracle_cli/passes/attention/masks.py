@@ -35,7 +35,8 @@ from tensoracle_cli.passes.attention.pattern import (
 # The lowest value that a mask keeps. Its softmax weight is exactly 0, and a kernel can still double it.
 FLOORS = {Float.FP16: -3e4, Float.BF16: -1e30}
 # Adding a value up to the first of these sizes leaves a score its digits in fp32. From the second, nothing is left.
-_SPARES_SCORES, _SWAMPS_SCORES = 5e4, 1e9
+_SPARES_SCORES = 5e4
+_SWAMPS_SCORES = 1e9
 _LOWEST = float(np.finfo(np.float32).min)
 
 
@@ -132,7 +133,7 @@ def _level_with_scores(steps: Sequence[MaskStep]) -> list[Chosen]:
 
 
 def _simplified(graph: Graph, steps: tuple[MaskStep, ...]) -> tuple[MaskStep, ...]:
-    """Alone, adding where(c, 0, -inf) is choosing by c."""
+    """The masks in their simplest form: alone, adding where(c, 0, -inf) is choosing by c."""
     node = graph.producer.get(steps[0].tensor) if len(steps) == 1 and isinstance(steps[0], Added) else None
     choice = chosen_by(graph, node) if node else None
     if choice is None:

@@ -26,16 +26,19 @@ class Operands(NamedTuple):
 def operands_of(graph: Graph, found: Pattern) -> Operands:
     """Keys and values that were repeated over a group come unrepeated."""
     (query, query_scale), (key, key_scale) = (_unscaled(graph, tensor) for tensor in found.first.reads)
-    value, transposed = found.last.reads[1], found.first.attrs["op1"] == "NONE"
+    value = found.last.reads[1]
+    transposed = found.first.attrs["op1"] == "NONE"
     q, k, v = (graph.tensors[tensor].shape for tensor in (query, key, value))
     k = (*k[:-2], k[-1], k[-2]) if transposed else k
-    heads, groups = q[1:-2], k[1:-2]
+    heads = q[1:-2]
+    groups = k[1:-2]
     shared = groups in (heads, (*heads[:-1], 1)) and -1 not in heads
     batches_agree = q[0] == k[0] == v[0] or 1 not in (q[0], k[0], v[0])
     if not (shared and batches_agree and groups == v[1:-2] and q[-1] == k[-1] == v[-1] > 0):
         return Operands(found.first.reads[0], found.first.reads[1], value, transposed, found.scale, suit_layer=False)
     scale = found.scale * query_scale * key_scale
-    keys, values = _sources(graph, key, transposed), _sources(graph, value, False)
+    keys = _sources(graph, key, transposed)
+    values = _sources(graph, value, False)
     if (fewest := min(keys.keys() & values.keys(), default=0)) and (fewest < heads[0] or key != found.first.reads[1]):
         return Operands(query, keys[fewest], values[fewest], False, scale)
     return Operands(query, key, value, transposed, scale)
@@ -44,13 +47,15 @@ def operands_of(graph: Graph, found: Pattern) -> Operands:
 def _unscaled(graph: Graph, tensor: int) -> tuple[int, float]:
     factor = 1.0
     while tensor in graph.producer and (scaled := scaling(graph, graph.producer[tensor])):
-        tensor, factor = scaled[0], factor * scaled[1]
+        tensor = scaled[0]
+        factor = factor * scaled[1]
     return tensor, factor
 
 
 def _sources(graph: Graph, tensor: int, transposed: bool) -> dict[int, int]:
-    """By number of heads, the tensors that give this one when each head is repeated. Positions are traced to tell."""
-    shape, source = graph.tensors[tensor].shape, tensor
+    """The tensors that give this one when each head is repeated, by number of heads. Positions are traced to tell."""
+    shape = graph.tensors[tensor].shape
+    source = tensor
     found: dict[int, int] = {}
     if len(shape) != 4 or -1 in shape or math.prod(shape) > _EXACT_IN_FLOAT32:
         return {}

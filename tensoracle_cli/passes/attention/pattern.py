@@ -48,7 +48,9 @@ def scalar(graph: Graph, tensor: int) -> float | None:
 
 def scaling(graph: Graph, node: Node) -> tuple[int, float] | None:
     """The tensor and the factor, where the layer multiplies or divides by one positive number."""
-    for data, other in ((0, 1), (1, 0)) if node.operator in (Binary.PROD, Binary.DIV) else ():
+    if node.operator not in (Binary.PROD, Binary.DIV):
+        return None
+    for data, other in ((0, 1), (1, 0)):
         value = scalar(graph, node.reads[other])
         if value is not None and 0 < value < float("inf") and (node.operator is Binary.PROD or other == 1):
             return node.reads[data], value if node.operator is Binary.PROD else 1 / value
@@ -67,7 +69,7 @@ def find_attention(graph: Graph, softmax: Node) -> Pattern | None:
 
 
 def _follow_up(graph: Graph, found: Pattern, scores: int, reader: Node) -> bool:
-    """From the softmax to the first matmul: any masks, and then any scalings."""
+    """Walk from the softmax to the first matmul: through any masks, and then any scalings."""
     has_scaled = False
     while (node := graph.producer.get(scores)) and _only_for(graph, scores, reader):
         found.layers.append(node)
@@ -92,13 +94,16 @@ def _follow_up(graph: Graph, found: Pattern, scores: int, reader: Node) -> bool:
             return False
         if not _same_shape(graph, source, scores):
             return False
-        scores, reader = source, node
+        scores = source
+        reader = node
     return False
 
 
 def chosen_by(graph: Graph, node: Node) -> tuple[int, Chosen] | None:
     """What a select layer lets through, where its other choice hides a score."""
-    for kept, other in ((1, 2), (2, 1)) if node.op is Op.SELECT else ():
+    if node.op is not Op.SELECT:
+        return None
+    for kept, other in ((1, 2), (2, 1)):
         fill = scalar(graph, node.reads[other])
         if fill is not None and fill <= HIDDEN:
             return node.reads[kept], Chosen(node.reads[0], kept == 1, fill)
@@ -153,7 +158,8 @@ def _is_identity(graph: Graph, node: Node) -> bool:
     """The ONNX parser follows a softmax with a reshape to the shape that it has already."""
     if node.op not in (Op.SHUFFLE, Op.IDENTITY, Op.CAST):
         return False
-    before, after = graph.tensors[node.reads[0]], graph.tensors[node.outputs[0]]
+    before = graph.tensors[node.reads[0]]
+    after = graph.tensors[node.outputs[0]]
     if node.op is not Op.SHUFFLE or before != after:
         return before == after
     order = tuple(range(len(before.shape)))

@@ -51,17 +51,24 @@ def fit(format: Format, layers: Sequence[Array], seen: Statistics, peak: float, 
     def errors_of(trial: _Trial) -> Array:
         return np.array([trial.error(trial.nearest(weights), y) for weights, y in zip(judged, exact, strict=True)])
 
-    trial, exponent, errors = plain, None, errors_of(plain)
-    plain_errors, to_beat = errors, _WORTH_SMOOTHING * np.linalg.norm(errors)
+    trial = plain
+    exponent = None
+    errors = errors_of(plain)
+    plain_errors = errors
+    to_beat = _WORTH_SMOOTHING * np.linalg.norm(errors)
     weight_peaks = np.max([np.abs(weights).max(0) for weights in layers], axis=0)
     # Smoothing brings every loud channel up to a stored scale's limit. From few rows, other data would be clipped.
     knows_peaks = format.calibration is not Calibration.NEEDED or seen.count >= len(seen.peaks)
-    for tried in smoothing.EXPONENTS if format.smooths and are_matmuls and knows_peaks else ():
+    exponents = smoothing.EXPONENTS if format.smooths and are_matmuls and knows_peaks else ()
+    for tried in exponents:
         factors = smoothing.factors_for(seen.peaks, weight_peaks, tried)
         other = _Trial(format, seen, float((seen.peaks * factors).max()), factors, are_matmuls)
         found = errors_of(other)
         if np.linalg.norm(found) < to_beat and (found <= plain_errors).all():
-            trial, exponent, errors, to_beat = other, tried, found, np.linalg.norm(found)
+            trial = other
+            exponent = tried
+            errors = found
+            to_beat = np.linalg.norm(found)
 
     fits = []
     for weights, rounded, y, nearest, before in zip(
@@ -82,8 +89,11 @@ class _Trial:
     """The format under one choice of factors. Its methods take the weights as the user wrote them."""
 
     def __init__(self, format: Format, seen: Statistics, peak: float, factors: Array | None, has_rows: bool) -> None:
-        self.factors, self.peak = factors, peak
-        self._format, self._codes, self._seen = format, format.codes or "", seen
+        self.factors = factors
+        self.peak = peak
+        self._format = format
+        self._codes = format.codes or ""
+        self._seen = seen
         self._depth = format.padded(len(seen.peaks))
         x = seen.held_out if factors is None else seen.held_out * factors
         scale = None if format.calibration is Calibration.NONE else input_scale(format, peak).item()
@@ -99,7 +109,8 @@ class _Trial:
 
     def _scales(self, weights: Array, shrinks: Sequence[float] = (1.0,)) -> list[Array]:
         """The weights' scales under each shrink. bf16 holds them, so the codes mean the same in any float."""
-        peaks, blocks = grids.block_peaks(weights, self._format.block(weights.shape[1])), self._format.blocks
+        peaks = grids.block_peaks(weights, self._format.block(weights.shape[1]))
+        blocks = self._format.blocks
         if blocks is None:
             return [round_to(scale_for(peaks * (1 + 2**-8), self._codes), "bfloat16")]
         whole = peaks / largest_code(self._codes)

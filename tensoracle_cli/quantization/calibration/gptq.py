@@ -24,9 +24,10 @@ def damped(hessian: Array) -> Array | None:
 
 
 def best_scales(weights: Array, candidates: Sequence[Array], hessian: Array, dtype: str) -> Array:
-    """For each block, the candidate whose plain rounding errs least on the data."""
+    """The scale of each block: the candidate whose plain rounding errs least on the data."""
     blocks = candidates[0].shape[1]
-    size, best = weights.shape[1] // blocks, np.empty_like(candidates[0])
+    size = weights.shape[1] // blocks
+    best = np.empty_like(candidates[0])
     own = hessian.reshape(blocks, size, blocks, size)[range(blocks), :, range(blocks)]
 
     def damage(some: Array, scales: Array) -> Array:
@@ -66,8 +67,9 @@ def _permute(matrix: Array, order: Array) -> None:
 
 
 def compensated_codes(weights: Array, scales: Array, order: Array, shares: Array, dtype: str) -> Array:
-    """Each column makes up for the errors of those that were rounded before it."""
-    steps, block = np.ascontiguousarray(scales.T), len(order) // scales.shape[1]
+    """Round the weights so that each column makes up for the errors of those that were rounded before it."""
+    steps = np.ascontiguousarray(scales.T)
+    block = len(order) // scales.shape[1]
     errors = weights.T[order]  # Each row is a column of weights until it has been rounded.
     codes = np.empty(errors.shape, carrier(dtype))
     for start in range(0, len(order), _COLUMNS_AT_ONCE):

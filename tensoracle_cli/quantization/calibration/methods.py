@@ -70,7 +70,8 @@ def by_ranges(
     weight_scales: bool,
 ) -> FoundScales:
     readers = {product.data: product for product in products}
-    seen, found = {tensor: Magnitudes() for tensor in readers}, FoundScales()
+    seen = {tensor: Magnitudes() for tensor in readers}
+    found = FoundScales()
     for product, x in observer.activations(list(readers.values()), "calibrating"):
         seen[product.data].add(x)
     observer.require_mask_fitted()

@@ -28,7 +28,8 @@ class Magnitudes:
         if method == "max" or not self.peak:
             return self.peak
         bins = np.flatnonzero(self._counts)
-        counts, tops = self._counts[bins], np.minimum(_edges(bins + 1), self.peak)
+        counts = self._counts[bins]
+        tops = np.minimum(_edges(bins + 1), self.peak)
         if method == "percentile":
             found = np.searchsorted(counts.cumsum(), counts.sum() * (percentile / 100))
             return float(tops[found]) if bins[found] else self.peak  # Clipping at 0 would erase the tensor.

@@ -28,6 +28,8 @@ class Statistics:
         np.maximum(self.peaks, np.abs(rows).max(0, initial=0), out=self.peaks)
         rows, lots = np.concatenate([self.held_out, rows]), np.append(self._lots, self._random.random(len(rows)))
         held = lots < min(1 / _ONE_IN, np.partition(lots, HELD_OUT)[HELD_OUT] if len(lots) > HELD_OUT else 1)
-        self.held_out, self._lots, rows = rows[held], lots[held], rows[~held]
+        self.held_out = rows[held]
+        self._lots = lots[held]
+        rows = rows[~held]
         with np.errstate(over="ignore", invalid="ignore"):
             self.hessian += rows.T @ rows

@@ -42,7 +42,7 @@ def parse_precision(name: str) -> AnyPrecision:
 
 
 def precision_names() -> str:
-    """For a message."""
+    """The names of the precisions, for a message."""
     narrow = ", ".join(each.name for each in FORMATS if each.narrow_forms)
     plain = ", ".join(name for name, each in PRECISIONS.items() if each.format is None or each.floats is Float.FP32)
     return f"{plain}; {narrow} also with -fp16 or -bf16"

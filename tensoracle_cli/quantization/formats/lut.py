@@ -67,7 +67,8 @@ def _columns(build: "Builder", x: int, product: Product) -> int:
     """blocks x 16 quads x 4 x N, with zeros where K is padded."""
     from tensoracle_cli.lut import BLOCK
 
-    depth, padded = product.depth, _padded_depth(product)
+    depth = product.depth
+    padded = _padded_depth(product)
     x = build.shuffle(x, shape=(-1, depth), second=(1, 0))
     if padded > depth:
         x = build.take("lut_gather", x, [min(row, depth - 1) for row in range(padded)], 0)
@@ -79,7 +80,8 @@ def _tables(build: "Builder", x: int) -> tuple[int, int, int]:
     """Entries (K/4 * 16) x N; sigma and beta 1 x blocks x N."""
     from tensoracle_cli.lut import BLOCK, SIGNS
 
-    add, blocks = partial(build.binary, "lut_sum", Binary.SUM), build.shape(x)[0]
+    add = partial(build.binary, "lut_sum", Binary.SUM)
+    blocks = build.shape(x)[0]
     parts = [build.take("lut_gather", x, [t], 2) for t in range(4)]
     terms = [build.scaled("lut_prod", part, SIGNS[:, t, None]) for t, part in enumerate(parts)]
     table = add(add(add(terms[0], terms[1]), terms[2]), terms[3])
@@ -98,7 +100,8 @@ def _tables(build: "Builder", x: int) -> tuple[int, int, int]:
 def _product(build: "Builder", entries: int, sigma: int, beta: int, weights: "WeightCodes") -> int:
     from tensoracle_cli import lut
 
-    add, total = partial(build.binary, "lut_sum", Binary.SUM), partial(build.reduce, "lut_reduce", Reduction.SUM)
+    add = partial(build.binary, "lut_sum", Binary.SUM)
+    total = partial(build.reduce, "lut_reduce", Reduction.SUM)
     rows = lut.table_rows(weights).reshape(weights.bits, -1, build.shape(sigma)[1], lut.BLOCK // 4)
     planes = total(build.take("lut_gather", entries, rows, 0), [3])  # bits x M x blocks x N
     sums = total(build.scaled("lut_prod", planes, lut.plane_weights(weights.bits).reshape(-1, 1, 1, 1)), [0])

@@ -65,7 +65,7 @@ def _constant(value: Any, given: ValueRange) -> np.ndarray:
 
 
 def _inline_one(model: Any) -> bool:
-    """Returns whether there was an If with a constant condition."""
+    """Put the taken branch in the place of one If with a constant condition. Returns whether there was one."""
     graph = model.graph
     for position, node in enumerate(graph.node):
         condition = _evaluated(model, node.input[0]) if node.op_type == "If" and is_standard(node) else None
@@ -80,10 +80,11 @@ def _inline_one(model: Any) -> bool:
 
 
 def _evaluated(model: Any, condition: str) -> bool | None:
-    """None where it depends on an input."""
+    """The value of a condition. None where it depends on an input."""
     from onnx.reference import ReferenceEvaluator
 
-    needed, nodes = {condition}, []
+    needed = {condition}
+    nodes = []
     for node in reversed(model.graph.node):
         if not needed.isdisjoint(node.output):
             if node.op_type not in _CONDITION_OPERATORS:

@@ -32,7 +32,7 @@ def is_standard(node: Any) -> bool:
 
 
 def name_of(node: Any) -> str:
-    """As the parser has it."""
+    """A node's name, as the parser has it."""
     return node.name or f"node_of_{next(filter(None, node.output), '')}"
 
 
@@ -49,7 +49,9 @@ def given(node: Any, position: int) -> str:
 class Editor:
     def __init__(self, model: Any, path: Path, places: dict[str, Place]) -> None:
         """`places` has the initializers whose values are still in their file. Whoever changes one keeps it right."""
-        self.model, self.path, self.places = model, path, places
+        self.model = model
+        self.path = path
+        self.places = places
         self.opset: int = next((each.version for each in model.opset_import if is_standard(each)), 1)
 
     @cached_property
@@ -59,7 +61,7 @@ class Editor:
         return found | {node.output[0]: each.t for node in constants for each in node.attribute if each.name == "value"}
 
     def value(self, name: str) -> Array | None:
-        """Of an initializer or a Constant node."""
+        """The value of an initializer or a Constant node."""
         return self.values_in(self._stored[name]) if name in self._stored else None
 
     def values_in(self, tensor: Any) -> Array:
@@ -74,7 +76,8 @@ class Editor:
     @cached_property
     def types(self) -> dict[str, Any]:
         """Each value's TypeProto, as far as ONNX can infer it. The weights are left out of the copy that this takes."""
-        graph, model = self.model.graph, self.model
+        graph = self.model.graph
+        model = self.model
         small = [each for each in graph.initializer if np.prod(each.dims) <= _SMALL and not each.external_data]
         stored = [helper.make_tensor_value_info(each.name, each.data_type, each.dims) for each in graph.initializer]
         inputs = list({each.name: each for each in (*stored, *graph.input)}.values())
@@ -127,7 +130,9 @@ class Patch:
     """The nodes that will stand for one. They are named after it: `pool:abs`."""
 
     def __init__(self, editor: Editor, node: Any) -> None:
-        self.editor, self.node, self.name = editor, node, name_of(node)
+        self.editor = editor
+        self.node = node
+        self.name = name_of(node)
         self.nodes: list[Any] = []
 
     def attribute(self, name: str, default: Any = None) -> Any:

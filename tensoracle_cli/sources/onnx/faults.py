@@ -20,7 +20,7 @@ _NEEDS_TENSORRT_11 = ("NonMaxSuppression", "NonZero", "RoiAlign")
 
 
 def external_files(model: Any, path: Path) -> list[Path]:
-    """Raises where one is missing or too short."""
+    """The files of a model's external data. Raises where one is missing or too short."""
     ends: dict[str, int] = {}
     for tensor in every("TensorProto", model):
         about = {entry.key: entry.value for entry in tensor.external_data}
@@ -42,7 +42,8 @@ def external_files(model: Any, path: Path) -> list[Path]:
 
 
 def require_parsable(editor: Editor) -> None:
-    path, is_rtx = editor.path, current().library.name == RTX
+    path = editor.path
+    is_rtx = current().library.name == RTX
     for node in every("NodeProto", editor.model):
         where = f"node {name_of(node)!r} ({node.op_type})"
         if node.op_type == "RoiAlign" and is_rtx:  # Where there is a GPU, the parser aborts the process.
@@ -73,7 +74,10 @@ def require_parsable(editor: Editor) -> None:
 
 
 def is_asymmetric(editor: Editor, node: Any) -> bool:
-    """With no zero point and no type, Quantize gives uint8, which the parser takes for int8."""
+    """Whether a Q/DQ node is asymmetric.
+
+    With no zero point and no type, Quantize gives uint8, which the parser takes for int8.
+    """
     if not is_standard(node):
         return False
     if not given(node, 2):
@@ -83,11 +87,12 @@ def is_asymmetric(editor: Editor, node: Any) -> bool:
 
 
 def parser_warnings(editor: Editor) -> list[str]:
-    """Of a model that has been repaired."""
+    """A warning for each node of a repaired model that the parser still gets wrong."""
     return [
         f"TensorRT does not compute node {name_of(node)!r} ({node.op_type}) as ONNX defines it: {how}"
         for node in every("NodeProto", editor.model)
-        for how in (_differences(editor, node) if is_standard(node) else ())
+        if is_standard(node)
+        for how in _differences(editor, node)
     ]
 
 
@@ -125,7 +130,8 @@ def parser_error(parser: Any, content: bytes, path: Path, logged: str) -> Tensor
     if not parser.num_errors:
         return InputError(f"TensorRT cannot parse {path}: {logged}")
     error = parser.get_error(0)
-    operator, is_rtx = error.node_operator(), current().library.name == RTX
+    operator = error.node_operator()
+    is_rtx = current().library.name == RTX
     named = f" {error.node_name()!r}" if error.node_name() else ""
     start = f"TensorRT cannot parse {path}" + (
         f" at node {error.node()}{named} ({operator})" if error.node() >= 0 else ""
@@ -159,7 +165,7 @@ def _foreign_domain(content: bytes, operator: str) -> str | None:
 
 
 def _plain(description: str) -> str:
-    """Less the C++ condition that comes before the sentence."""
+    """The parser's message, less the C++ condition that comes before the sentence."""
     text = plain(" ".join(description.split()))
     return re.sub(r'^Invalid Node - \S+ |^Assertion failed: .*?(?:&& |: )(?="?[A-Z][a-z]* )', "", text).strip('" ')[
         :400

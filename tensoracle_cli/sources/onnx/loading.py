@@ -34,7 +34,8 @@ class ModelFile(NamedTuple):
 def load(path: Path) -> ModelFile:
     require_size(path, MAX_BYTES)
     if head := first_bytes(path):
-        file, model = MappedFile(path), ModelProto()
+        file = MappedFile(path)
+        model = ModelProto()
         with suppress(DecodeError):
             spans = _merge_but_weights(model, file.array("uint8", 0, len(file)).data)
             if model.graph.output:
@@ -44,7 +45,10 @@ def load(path: Path) -> ModelFile:
 
 
 def _merge_but_weights(model: Any, data: memoryview) -> dict[int, slice]:
-    """Returns where the values of the initializers are, by their positions."""
+    """Read a model without the values of its large initializers.
+
+    Returns where the values of the initializers are, by their positions.
+    """
     spans = {}
     for graph in _split(model, ModelProto.GRAPH_FIELD_NUMBER, data, slice(0, len(data))):
         for tensor in _split(model.graph, GraphProto.INITIALIZER_FIELD_NUMBER, data, graph):
@@ -81,11 +85,13 @@ def _varint(data: memoryview, start: int, stop: int) -> tuple[int | None, int]:
 
 def _places(model: Any, file: MappedFile, spans: dict[int, slice]) -> dict[str, Place]:
     """The values of the other initializers are put back."""
-    places, mapped = {}, cache(MappedFile)
+    places = {}
+    mapped = cache(MappedFile)
     uses = Counter(tensor.name for tensor in every("TensorProto", model))  # The parser takes them by name.
     for position, tensor in enumerate(model.graph.initializer):
         about = {entry.key: entry.value for entry in tensor.external_data}
-        is_external, span = tensor.data_location == TensorProto.EXTERNAL, spans.get(position)
+        is_external = tensor.data_location == TensorProto.EXTERNAL
+        span = spans.get(position)
         if tensor.data_type in _LEFT and uses[tensor.name] == 1 and (count := math.prod(tensor.dims)) >= FEWEST:
             dtype = np.dtype(helper.tensor_dtype_to_np_dtype(tensor.data_type)).name
             length = count * numpy_dtype(dtype).itemsize

@@ -24,13 +24,14 @@ class _Packed(NamedTuple):
 
 
 def unpack_matmuls(editor: Editor, *, as_floats: bool) -> None:
-    """With `as_floats`, for a file that is to be widened, the weights are multiplied out."""
+    """Rewrite each MatMulNBits. With `as_floats`, for a file that is to be widened, the weights are multiplied out."""
     if editor.rewrite(partial(_unpack, as_floats=as_floats), ["MatMulNBits"], domain=_DOMAIN):
         editor.drop_unread_initializers()
 
 
 def _unpack(patch: Patch, *, as_floats: bool) -> None:
-    node, packed = patch.node, _read(patch)
+    node = patch.node
+    packed = _read(patch)
     is_int4 = patch.attribute("bits", 4) == 4 and not given(node, 4)
     if is_int4 and not as_floats and patch.attribute("K") % patch.attribute("block_size") == 0:
         y = _in_int4(patch, packed)
@@ -53,7 +54,8 @@ def _product(patch: Patch, weights: str) -> str:
 
 def _in_int4(patch: Patch, packed: _Packed) -> str:
     """TensorRT takes only positive scales and no zero point. What is left over multiplies each block's sum of x."""
-    x, block = patch.node.input[0], patch.attribute("block_size")
+    x = patch.node.input[0]
+    block = patch.attribute("block_size")
     scales = packed.scales.astype(np.float32)
     signed = packed.codes.astype(np.int8) - _INT4_MIDDLE
     # int4 has no +8, so under a negative scale -code is written as (-code - 1) + 1.

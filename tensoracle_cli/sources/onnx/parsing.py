@@ -58,7 +58,8 @@ def prepare(path: Path, *, widened: bool = False, values: Mapping[str, ValueRang
             editor = Editor(model, path, places)  # Its values and types are others now.
         repair(editor)
         faults.require_parsable(editor)
-        parser_warnings, modules = faults.parser_warnings(editor), _modules(editor.model)
+        parser_warnings = faults.parser_warnings(editor)
+        modules = _modules(editor.model)
     except InputError:
         raise
     except (
@@ -138,14 +139,17 @@ def _cast_narrow_inputs(model: Any) -> None:
         if value.type.tensor_type.elem_type in NARROW and value.name not in constants
     ]
     for value in narrow:
-        name, kind = value.name, value.type.tensor_type
+        name = value.name
+        kind = value.type.tensor_type
         model.graph.node.insert(0, helper.make_node("Cast", [name + _WIDE], [name], f"{name}:cast", to=kind.elem_type))
-        value.name, kind.elem_type = name + _WIDE, TensorProto.FLOAT
+        value.name = name + _WIDE
+        kind.elem_type = TensorProto.FLOAT
 
 
 def with_fp32_edges(readback: Readback) -> Readback:
     """Give the inputs that `prepare` has cast their own names back, and cast the narrow outputs."""
-    network, graph = readback.network, readback.graph
+    network = readback.network
+    graph = readback.graph
     renamed = [name for name in graph.inputs if name.endswith(_WIDE)]
     for name in renamed:
         for cast in graph.consumers[graph.inputs[name]]:

@@ -32,7 +32,8 @@ def _trilu(patch: Patch) -> None:
 
 def _attention(patch: Patch) -> None:
     """The parser ignores the keys' lengths and the windows, and gives NaN where a query sees no key, not 0."""
-    node, mask = patch.node, given(patch.node, 3)
+    node = patch.node
+    mask = given(patch.node, 3)
     has_window = any(patch.attribute(f"{side}_window_size", -1) >= 0 for side in ("left", "right"))
     if not (mask or has_window or given(node, 6)):
         return
@@ -54,8 +55,12 @@ def _attention(patch: Patch) -> None:
 
 
 def _as_defined(patch: Patch) -> None:
-    """By the operator's own definition in ONNX. Where the types are not known it stays, and draws a warning."""
-    node, types = patch.node, patch.editor.types
+    """Replace a node by its operator's own definition in ONNX.
+
+    Where the types are not known it stays, and draws a warning.
+    """
+    node = patch.node
+    types = patch.editor.types
     if not all(name in types for name in filter(None, node.input)):
         return
     schema = onnx.defs.get_schema(node.op_type, patch.editor.opset)
@@ -81,14 +86,15 @@ def _cast(patch: Patch) -> None:
         patch.attribute("saturate", 1) == 0
         and patch.attribute("to", TensorProto.FLOAT8E4M3FN) == TensorProto.FLOAT8E4M3FN
     ):
-        x, like = patch.node.input[0], patch.editor.types.get(given(patch.node, 1))
+        x = patch.node.input[0]
+        like = patch.editor.types.get(given(patch.node, 1))
         if patch.node.op_type == "Cast" or (like and like.tensor_type.elem_type == TensorProto.FLOAT8E4M3FN):
             beyond = patch.add("Greater", patch.add("Abs", x), patch.constant(464.0, x))
             patch.again([patch.add("Where", beyond, patch.constant(np.nan, x), x)])
 
 
 def _clip(patch: Patch) -> None:
-    """Where the bounds cross, the parser lets the lower one win. It misreads those of int8."""
+    """Repair a Clip. Where the bounds cross, the parser lets the lower one win. It misreads those of int8."""
     low, high = (patch.editor.value(given(patch.node, at)) for at in (1, 2))
     if low is not None and high is not None and (low.dtype == np.int8 or (low > high).any()):
         patch.end("Min", patch.add("Max", *patch.node.input[:2]), patch.node.input[2])
@@ -104,7 +110,8 @@ def _recurrent(patch: Patch) -> None:
     """The parser ignores `layout`."""
     if not patch.attribute("layout"):
         return
-    node, with_batch = patch.node, (0, 5, 6)
+    node = patch.node
+    with_batch = (0, 5, 6)
     inputs = [
         patch.add("Transpose", name, perm=[1, 0, 2]) if name and at in with_batch else name
         for at, name in enumerate(node.input)
@@ -128,7 +135,8 @@ def _hamming(patch: Patch) -> None:
 
 def _log_softmax(patch: Patch) -> None:
     """The parser takes the log of a softmax, which underflows."""
-    given_x, is_flattened = patch.node.input[0], patch.editor.opset < 13
+    given_x = patch.node.input[0]
+    is_flattened = patch.editor.opset < 13
     x = patch.add("Flatten", given_x, axis=patch.attribute("axis", 1)) if is_flattened else given_x
     axes = [1 if is_flattened else patch.attribute("axis", -1)]
     shifted = patch.add("Sub", x, patch.add("ReduceMax", x, axes=axes))
@@ -158,7 +166,8 @@ def _mean_variance(patch: Patch) -> None:
     """The parser ignores `epsilon`."""
     if (epsilon := patch.attribute("epsilon")) is None:
         return
-    x, axes = patch.node.input[0], patch.attribute("axes", [0, 2, 3])
+    x = patch.node.input[0]
+    axes = patch.attribute("axes", [0, 2, 3])
     centred = patch.add("Sub", x, patch.add("ReduceMean", x, axes=axes))
     deviation = patch.add("Sqrt", patch.add("ReduceMean", patch.add("Mul", centred, centred), axes=axes))
     patch.end("Div", centred, patch.add("Add", deviation, patch.constant(epsilon, x)))
@@ -168,7 +177,9 @@ def _pad(patch: Patch) -> None:
     """The parser wraps around, and reflects, what a negative pad should first have cut off."""
     pads = patch.editor.value(given(patch.node, 1))
     if patch.attribute("mode") in ("wrap", "reflect") and given(patch.node, 1) and (pads is None or (pads < 0).any()):
-        x, amounts, zero = patch.node.input[0], patch.node.input[1], patch.constant([0])
+        x = patch.node.input[0]
+        amounts = patch.node.input[1]
+        zero = patch.constant([0])
         axes = ["", given(patch.node, 3)] if given(patch.node, 3) else []
         cut = patch.add("Pad", x, patch.add("Min", amounts, zero), *axes)
         patch.again([cut, patch.add("Max", amounts, zero)])
@@ -177,7 +188,8 @@ def _pad(patch: Patch) -> None:
 def _space_to_depth(patch: Patch) -> None:
     """The parser ignores `mode`, so the channels are put in order afterwards."""
     if patch.attribute("mode") == "CRD":
-        result, cells = patch.again(outputs=[patch.fresh("dcr")], mode=None), patch.attribute("blocksize") ** 2
+        result = patch.again(outputs=[patch.fresh("dcr")], mode=None)
+        cells = patch.attribute("blocksize") ** 2
         channels = patch.add("Gather", patch.add("Shape", patch.node.input[0]), patch.constant([1]))
         split = patch.add("Concat", patch.constant([0, cells]), channels, patch.constant([-1]), axis=0)
         ordered = patch.add("Transpose", patch.add("Reshape", result, split), perm=[0, 2, 1, 3])
@@ -185,7 +197,10 @@ def _space_to_depth(patch: Patch) -> None:
 
 
 def _pool(patch: Patch) -> None:
-    """In ceil mode the parser keeps a last window that starts in the padding, and may count what lies past that."""
+    """Repair a pooling.
+
+    In ceil mode the parser keeps a last window that starts in the padding, and may count what lies past that.
+    """
     mode = patch.attribute("auto_pad", "NOTSET")
     if _without_needless_pads(patch) or not patch.attribute("ceil_mode"):
         return
@@ -193,15 +208,18 @@ def _pool(patch: Patch) -> None:
         patch.again(ceil_mode=None)
         return
     kernel = np.array(patch.attribute("kernel_shape"))
-    spans, strides = (kernel - 1) * patch.attribute("dilations", 1) + 1, np.array(patch.attribute("strides", 1))
+    spans = (kernel - 1) * patch.attribute("dilations", 1) + 1
+    strides = np.array(patch.attribute("strides", 1))
     before, after = np.reshape(patch.attribute("pads", [0] * 2 * len(kernel)), (2, -1))
     counts_padding = patch.attribute("count_include_pad")
     if ((after + strides <= spans).all() and not counts_padding) or (after >= spans).any():
         return
-    x, further = patch.node.input[0], np.minimum(after + strides, spans) - 1
+    x = patch.node.input[0]
+    further = np.minimum(after + strides, spans) - 1
     if counts_padding:  # The user's padding counts, and ours must not.
         x = patch.add("Pad", x, patch.constant([0, 0, *before, 0, 0, *after]))
-        before, further = 0 * before, further - after
+        before = 0 * before
+        further = further - after
     counting: dict[str, Any] = {"count_include_pad": None} if patch.node.op_type == "AveragePool" else {}
     patch.again([x], auto_pad=None, ceil_mode=None, pads=[*before.tolist(), *further.tolist()], **counting)
 
@@ -218,11 +236,13 @@ def _convolution(patch: Patch) -> None:
 
 
 def _deconvolution(patch: Patch) -> None:
-    """To reach `output_shape`, the parser crops the other side first."""
-    wanted, shapes = patch.attribute("output_shape"), [patch.editor.shape(name) for name in patch.node.input[:2]]
+    """Repair a ConvTranspose. To reach `output_shape`, the parser crops the other side first."""
+    wanted = patch.attribute("output_shape")
+    shapes = [patch.editor.shape(name) for name in patch.node.input[:2]]
     if not (wanted and shapes[0] and shapes[1]) or -1 in (*shapes[0][2:], *shapes[1][2:]):
         return
-    sizes, kernel = np.array(shapes[0][2:]), np.array(shapes[1][2:])
+    sizes = np.array(shapes[0][2:])
+    kernel = np.array(shapes[1][2:])
     full = (sizes - 1) * patch.attribute("strides", 1) + (kernel - 1) * patch.attribute("dilations", 1) + 1
     total = full + patch.attribute("output_padding", 0) - wanted[-len(sizes) :]
     if (total >= 0).all():
@@ -247,7 +267,7 @@ def _group_norm(patch: Patch) -> None:
 
 
 def _non_max_suppression(patch: Patch) -> None:
-    """With no score threshold the parser takes 0, and so drops the boxes whose scores are negative."""
+    """Repair a NonMaxSuppression. With no score threshold the parser takes 0, and drops the negative scores."""
     if not given(patch.node, 4):
         overlap = given(patch.node, 3) or patch.constant([0.0])
         patch.again([*patch.node.input[:2], given(patch.node, 2), overlap, patch.constant([-np.inf])])
@@ -283,7 +303,8 @@ def fold_dequantize(patch: Patch) -> None:
     codes, scale, zero = (patch.editor.value(given(patch.node, at)) for at in range(3))
     if codes is None or scale is None or (zero is None and given(patch.node, 2)):
         return
-    axis, block = patch.attribute("axis", 1) % max(codes.ndim, 1), patch.attribute("block_size", 0)
+    axis = patch.attribute("axis", 1) % max(codes.ndim, 1)
+    block = patch.attribute("block_size", 0)
 
     def spread(values: np.ndarray) -> np.ndarray:
         if block:

@@ -20,7 +20,8 @@ class Runtime:
             import onnxruntime
         except ImportError:
             raise UnsupportedError("onnxruntime is not installed", hint="Install the [onnxruntime] extra.") from None
-        self._path, model = path, onnx.load(path, "protobuf", load_external_data=False)
+        self._path = path
+        model = onnx.load(path, "protobuf", load_external_data=False)
         self.version: str = onnxruntime.__version__
         self._types = {each.name: each.type.tensor_type.elem_type for each in model.graph.input}
         # Value -> the name and the operator of its node, in the file's order.
@@ -39,7 +40,7 @@ class Runtime:
             self._session = onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
 
     def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
-        """Its edges are fp32, as ours are."""
+        """Run the file in onnxruntime. Its inputs and outputs are fp32, as ours are."""
         given = {
             name: array.astype(helper.tensor_dtype_to_np_dtype(self._types[name])) for name, array in inputs.items()
         }

@@ -68,7 +68,8 @@ def _position(patch: Patch, place: int, default: int | None = None) -> int | Non
 
 
 def _split(patch: Patch) -> list[Item] | _Endless | None:
-    x, axis = patch.node.input[0], patch.attribute("axis", 0)
+    x = patch.node.input[0]
+    axis = patch.attribute("axis", 0)
     has_sizes = bool(given(patch.node, 1))
     sizes = patch.editor.value(patch.node.input[1]) if has_sizes else np.array(1)
     if sizes is None or (sizes.ndim == 0 and sizes <= 0):
@@ -86,14 +87,16 @@ def _split(patch: Patch) -> list[Item] | _Endless | None:
     if sizes.ndim:
         ends = np.cumsum(sizes).tolist()
         return list(map(part, [0, *ends], ends))
-    step, shape = int(sizes), patch.editor.shape(x)
+    step = int(sizes)
+    shape = patch.editor.shape(x)
     if not shape or shape[axis] < 0:
         return _Endless(lambda position: part(position * step, (position + 1) * step))
     return [part(start, start + step) for start in range(0, shape[axis], step)]
 
 
 def _read(patch: Patch, sequences: dict[str, list[Item] | _Endless]) -> None:
-    sequence, kind = sequences.get(patch.node.input[0]), patch.node.op_type
+    sequence = sequences.get(patch.node.input[0])
+    kind = patch.node.op_type
     position = _position(patch, 1) if kind == "SequenceAt" else None
     if isinstance(sequence, _Endless) and position is not None and position >= 0:
         patch.end("Identity", sequence.item(position)(patch))

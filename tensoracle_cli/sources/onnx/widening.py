@@ -39,7 +39,8 @@ def widen(editor: Editor) -> None:
 
 
 def _cast_in_the_network(editor: Editor, graph: Any, tensor: Any) -> None:
-    name, tensor.name = tensor.name, f"{tensor.name}:stored"
+    name = tensor.name
+    tensor.name = f"{tensor.name}:stored"
     if name in editor.places:
         editor.places[tensor.name] = editor.places.pop(name)
     graph.node.insert(0, helper.make_node("Cast", [tensor.name], [name], f"{name}:cast", to=TensorProto.FLOAT))
@@ -82,5 +83,6 @@ def _bounds(editor: Editor, quantizer: Any) -> tuple[float, float] | None:
     zero = np.zeros((), np.uint8) if zero is None else zero
     if scale is None or scale.size != 1 or zero.dtype.kind not in "iu" or attribute(quantizer, "block_size"):
         return None
-    codes, step = np.iinfo(zero.dtype), float(scale.astype(np.float32).item())
+    codes = np.iinfo(zero.dtype)
+    step = float(scale.astype(np.float32).item())
     return (codes.min - zero.item()) * step, (codes.max - zero.item()) * step

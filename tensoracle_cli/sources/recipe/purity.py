@@ -28,7 +28,8 @@ _DUNDERS = {"__all__", "__call__", "__doc__", "__file__", "__init__", "__name__"
 
 def doubts(source: bytes, is_local: Callable[[str], bool]) -> Iterator[str]:
     """What in the text is not understood. `is_local` tells the user's own modules, which are judged in their turn."""
-    nodes, bound = list(ast.walk(ast.parse(source))), {}
+    nodes = list(ast.walk(ast.parse(source)))
+    bound = {}
     for name, module, known in _imports(nodes, is_local):
         if not known and not _is_understood(module):
             if name == "*" or not any(each.startswith(f"{module}.") for each in _UNDERSTOOD):
@@ -39,9 +40,11 @@ def doubts(source: bytes, is_local: Callable[[str], bool]) -> Iterator[str]:
         if isinstance(node, ast.Attribute) and _is_a_way_out(node.attr):
             yield node.attr
         elif isinstance(node, ast.Name) and node.id in bound:  # Such as `os`, of which only a part is understood.
-            dotted, outer = bound[node.id], parents.get(node)
+            dotted = bound[node.id]
+            outer = parents.get(node)
             while outer:
-                dotted, outer = f"{dotted}.{outer.attr}", parents.get(outer)
+                dotted = f"{dotted}.{outer.attr}"
+                outer = parents.get(outer)
             if not _is_understood(dotted):
                 yield dotted
         elif isinstance(node, ast.Name) and (node.id in _BUILTINS or _is_hidden(node.id)):
@@ -51,7 +54,9 @@ def doubts(source: bytes, is_local: Callable[[str], bool]) -> Iterator[str]:
 def _imports(nodes: list[ast.AST], is_local: Callable[[str], bool]) -> Iterator[tuple[str, str, bool]]:
     """Each name that is bound, what it stands for, and whether that is the user's own."""
     for node in nodes:
-        for alias in node.names if isinstance(node, ast.Import | ast.ImportFrom) else ():
+        if not isinstance(node, ast.Import | ast.ImportFrom):
+            continue
+        for alias in node.names:
             if isinstance(node, ast.ImportFrom):
                 dotted = f"{node.module}.{alias.name}"
                 own = node.level > 0 or is_local(dotted) or is_local(str(node.module))

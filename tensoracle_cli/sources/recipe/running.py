@@ -35,7 +35,8 @@ class Recipe:
 
     def declared(self) -> tuple[EngineBuild, EngineIO | None]:
         """Read after `graph` has run, which may set them from the checkpoint."""
-        declaration, io = getattr(self.module, "declaration", None), getattr(self.module, "io", None)
+        declaration = getattr(self.module, "declaration", None)
+        io = getattr(self.module, "io", None)
         io = None if isinstance(io, ModuleType) else io  # The recipe said `import io`.
         for name, value, kind in (("declaration", declaration, EngineBuild), ("io", io, EngineIO)):
             if value is not None and not isinstance(value, kind):

@@ -107,7 +107,8 @@ class Tracker:
     @contextmanager
     def _looking(self) -> Iterator[None]:
         """Hashing a file opens it too."""
-        before, self._inside.busy = getattr(self._inside, "busy", False), True
+        before = getattr(self._inside, "busy", False)
+        self._inside.busy = True
         try:
             yield
         finally:
@@ -149,7 +150,7 @@ class Tracker:
 
     @contextmanager
     def tracking(self) -> Iterator[None]:
-        """Also makes the recipe's folder importable, and undoes any change of the working folder."""
+        """Track what a recipe reads. This also makes its folder importable, and restores the working folder."""
         global _active
         installed_folders()
         _install_audit_hook()

@@ -1,0 +1,83 @@
+"""Other drivers, GPUs and libraries than those here, and plans from other tools."""
+
+import dataclasses
+import os
+from pathlib import Path
+
+import pytest
+
+from helpers import spawn
+from helpers.machines import as_ultralytics_saves
+from tensoracle_cli.cache.manifest import prefix_of
+from tensoracle_cli.engine import cuda
+from tensoracle_cli.engine.device import choose_device
+from tensoracle_cli.engine.target import Target, has
+from tensoracle_cli.errors import InputError, UnsupportedError
+from tensoracle_cli.ir.precision import FP16
+from tensoracle_cli.model.config import BuildConfig
+from tensoracle_cli.network.plugins import load_plugin
+from tensoracle_cli.plans.blueprints import Blueprint
+from tensoracle_cli.plans.requests import request_for
+from tensoracle_cli.quantization.formats import PRECISIONS
+from tensoracle_cli.sources.source import Source
+from tensoracle_cli.support import ENTERPRISE, RTX, Library
+
+
+def test_a_cuda_12_driver_is_named_with_the_one_that_is_needed():
+    assert Target.here().library.cuda in (12, 13)
+    old = cuda.Gpu("an L4", 89, "12.4", 0)
+    target = Target(Library(RTX, "1.7.1", 13), old)
+    with pytest.raises(UnsupportedError, match=r"(?s)for CUDA 12\.4.*for CUDA 13.*tensorrt-rtx-cu12"):
+        choose_device("gpu", target, [FP16])
+    assert "CPU oracle: the NVIDIA driver is for CUDA 12.4" in choose_device("auto", target, [FP16]).description
+    assert choose_device("gpu", Target(Library(RTX, "1.7.1", 12), old), [FP16]).kind == "gpu"
+
+
+@pytest.mark.parametrize("sm", [87, 88, 103, 110, 130])
+def test_a_plan_is_never_labelled_with_an_sm_that_it_was_not_built_for(cli, linear, sm):
+    options = ("--sm", sm, "--allow-untested-sm", "-p", "int8")
+    assert "tensoracle export" in cli("build", *linear, *options, code=3).err
+    assert cli("cache", "ls", "--json").json["entries"] == []
+    cli("check", *linear, *options, "--input", "inputs.npz")
+
+
+def test_export_goes_by_the_gpu_and_not_by_the_library_here(cli, linear):
+    cli("export", *linear, "--sm", 87, "-p", "int8", "-o", "orin.onnx")
+    assert "sm87 has no fp8" in cli("export", *linear, "--sm", 87, "-p", "fp8", "-o", "orin.onnx", code=3).err
+    assert all(has(sm, each, Library(ENTERPRISE, "11")) for sm in (103, 110) for each in PRECISIONS.values())
+
+
+def test_inspect_says_why_tensorrt_10_is_not_used(linear):
+    """Only the names of its folders are read."""
+    for name in ("site/tensorrt", "site/tensorrt-10.13.3.9.dist-info"):
+        Path(name).mkdir(parents=True)
+    Path("site/tensorrt/__init__.py").write_text("raise AssertionError")
+    env = {"PYTHONPATH": f"site:{os.environ.get('PYTHONPATH', '')}"}
+    found = spawn("inspect", "--json", env=env).json
+    assert found["library"]["name"] == RTX
+    assert "tensorrt 10.13.3.9 is installed, but is not used" in found["unused_library"]
+    assert "10.13.3.9" in spawn("build", *linear, "--library", "tensorrt", env=env, code=3).err
+
+
+def test_a_plugin_needs_tensorrt_11_and_its_contents_are_in_the_key(cli, linear):
+    Path("plugin.so").write_bytes(b"one")
+    assert "needs TensorRT 11" in cli("build", *linear, "--plugin", "plugin.so", code=3).err
+    with pytest.raises(InputError, match="does not load"):
+        load_plugin(None, Path("plugin.so").absolute())
+    plain = Source(Path(linear[0]), (Path(linear[1]),))
+    keys = set()
+    for plugins, content in (((), b""), ((Path("plugin.so"),), b"one"), ((Path("plugin.so"),), b"two")):
+        Path("plugin.so").write_bytes(content)
+        request = request_for(dataclasses.replace(plain, plugins=plugins), Target.here(), BuildConfig())
+        keys.add(prefix_of(Blueprint(request, request.record()).identity))
+    assert len(keys) == 3
+
+
+def test_a_plan_behind_a_header_of_json_is_known_for_one(cli, linear):
+    size = cli("build", *linear, "-o", "ours.plan", "--json").json["bytes"]
+    as_ultralytics_saves("ours.plan", "yolo.bin")
+    found = cli("inspect", "yolo.bin", "--json").json
+    assert (found["kind"], found["bytes"], found["library"].split()[0]) == ("plan", size, RTX)
+    assert "is a TensorRT plan" in cli("check", "yolo.bin", code=2).err
+    Path("cut.engine").write_bytes(Path("yolo.bin").read_bytes()[:900])
+    assert "not a TensorRT plan" in cli("inspect", "cut.engine", code=2).err
