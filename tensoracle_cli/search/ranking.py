@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Mapping
 from functools import cache
 
-_MOST_RELEASES = 6  # PolicyEvaluator that are spent on letting single layers go again.
+_MOST_RELEASES = 6  # Trials that are spent on letting single layers go again.
 
 
 def search(

@@ -85,7 +85,9 @@ def test_a_flag_replaces_the_entry_of_its_name_and_keep_adds(cli):
     pairs = {
         "": f"{same} --shape x=1x32:2x32:4x32 --set gain=2.5",
         "--shape x=2x32 --set gain=3 --keep b": f"{same} --shape x=2x32 --set gain=3 --keep b",
-        "--shape *=3x32 --accumulate fp32 --sm 86": "-p fp16 --keep a --sm 86 --shape *=3x32 --set gain=2.5 --set shift=true",
+        "--shape *=3x32 --accumulate fp32 --sm 86": (
+            "-p fp16 --keep a --sm 86 --shape *=3x32 --set gain=2.5 --set shift=true"
+        ),
         "-p bf16": f"{same} --shape x=1x32:2x32:4x32 --set gain=2.5".replace("-p fp16", "-p bf16"),
     }
     keys = [key(cli, *source, *config, *flags.split()) for flags in pairs]
