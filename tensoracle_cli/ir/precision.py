@@ -42,7 +42,7 @@ class Blocks:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Format:
-    """A way to compute the products with constant weights below 16 bits. `passes/formats` has a file for each."""
+    """A way to compute the products with constant weights below 16 bits. `quantization/formats` has a file for each."""
 
     name: str
     codes: str | None  # The tensor type of the quantized weights. None where they are no tensor of the network.
@@ -54,7 +54,7 @@ class Format:
     convolutions: bool = False  # It covers them, as well as matmuls.
     narrow_forms: bool = True  # FORMAT-fp16 and FORMAT-bf16 exist.
     released: bool = False  # Its bare form is as old as release 0.1, and keeps the arithmetic that it had.
-    lower: Callable[[Any], int]  # Given a `passes.site.Site`, adds the layers and returns their result.
+    lower: Callable[[Any], int]  # Given a `quantization.site.Site`, adds the layers and returns their result.
     remark: Callable[[Product], Note | None] = lambda _: None  # What to say of one that it takes.
     admit: Callable[[Sequence[Product]], None] = lambda _: None  # Raises where all that it takes are too much.
 
