@@ -63,7 +63,8 @@ def test_the_oracle_gives_the_released_outputs_from_the_released_scales(cli, exa
     # The BLAS kernels that they were recorded with. Others sum in another order, and a flipped int8 code spreads.
     said = python(
         f"""
-        import sys, numpy, release_surface
+        import sys, numpy
+        from helpers import release_surface
         sys.stderr = sys.stdout
         for precision in release_surface.precisions_of({example!r}, {release!r}):
             numpy.savez(precision, **release_surface.outputs({example!r}, precision, "scales.safetensors"))

@@ -53,6 +53,7 @@ class PlanRequest:
             # The record does not tell these apart, and a narrow ONNX file does.
             "as_written": self.config.precision is None,
             "widened": self.config.widen,
+            "rules": list(map(str, self.config.rules)),  # The policy's file may have changed since they were read.
             "paths": [os.getcwd(), *(str(path.absolute()) for path in paths)],
             "versions": [sys.version, *map(installed_version, _SHAPING_PACKAGES)],
         }
@@ -119,9 +120,7 @@ def _describe(source: Source, config: BuildConfig) -> Json:
         "values": {name: str(values) for name, values in sorted(config.values.items())},
     }
     if is_narrow and policy.path:
-        described["policy"] = digest.of_json(
-            [list(map(str, policy.rules)), str(policy.precision), str(policy.made_for)]
-        )
+        described["policy"] = digest.of_files([policy.path])[0]
     if source.plugins:
         described["plugins"] = digest.of_files(source.plugins)
     if config.builder:

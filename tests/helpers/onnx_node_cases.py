@@ -94,7 +94,7 @@ def outcome(case):
         outputs = Oracle(graph).run(inputs_of(case, graph))
     except TensoracleError as error:
         return f"refused: {error.message}"
-    return "right" if agrees(case, graph, outputs) else "warned" if prepared(case.model).doubts else "wrong"
+    return "right" if agrees(case, graph, outputs) else "warned" if prepared(case.model).parser_warnings else "wrong"
 
 
 def engine_outputs(network, graph, inputs):

@@ -138,7 +138,7 @@ def test_memory_follows_the_live_tensors(tmp_path):
     for _, _, results in oracle.start({"x": normal(8)})[1]:
         made += map(weakref.ref, results)
         assert sum(each() is not None for each in made) <= 4
-    network = weakref.ref(variant.definition.network.network)
+    network = weakref.ref(variant.definition.unchanged_network().network)
     del variant, oracle, _, results
     gc.collect()
     assert network() is None

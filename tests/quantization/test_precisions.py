@@ -268,7 +268,9 @@ def forgets_to_rewire(monkeypatch):
 
 def counts_a_body_once(monkeypatch):
     shapes = lambda graph: {number: tensor.shape for number, tensor in graph.tensors.items()}  # noqa: E731
-    monkeypatch.setattr(shares, "counted_by_running", lambda g, _: shares.counted_from_shapes(g, shapes(g)))
+    monkeypatch.setattr(
+        "tensoracle_cli.model.model.counted_by_running", lambda g, _: shares.counted_from_shapes(g, shapes(g))
+    )
 
 
 BROKEN_ON = ([("late(a)", 0, 0), ("looped(a, b, 3)", 0, 1), ("a @ shared", 0, 0)], set())
