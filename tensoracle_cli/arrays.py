@@ -1,5 +1,10 @@
-"""Tensor types in NumPy. A float type narrower than fp32 is carried as the float32 values that it can hold."""
+"""Tensor types in NumPy. A float type narrower than fp32 is carried as the float32 values that it can hold.
 
+The oracle's arrays may also be CuPy's, on a GPU. NumPy hands most of its functions on to CuPy for those.
+"""
+
+import math
+import sys
 from typing import Any
 
 import numpy as np
@@ -12,6 +17,45 @@ Array = NDArray[Any]
 
 FOUR_BIT = ("int4", "float4_e2m1fn")
 _FROM_ML_DTYPES = ("bfloat16", "float8_", "float4_", "int4")
+
+
+def is_on_gpu(x: object) -> bool:
+    return type(x).__module__.startswith("cupy")
+
+
+def namespace(x: object) -> Any:
+    """The module that makes arrays like this one: NumPy or CuPy."""
+    return sys.modules["cupy"] if is_on_gpu(x) else np
+
+
+def on_host(x: Any) -> Any:
+    return x.get() if is_on_gpu(x) else x
+
+
+def beside(other: Array, x: Array) -> Array:
+    """x, on the GPU if the other array is there."""
+    return namespace(other).asarray(x) if is_on_gpu(other) else x
+
+
+def largest_magnitude(x: Array, at_least: float = 0.0, *, only_finite: bool = False) -> float:
+    """The largest magnitude in an array of floats. It is NaN where one is, unless `only_finite` is set."""
+    if is_on_gpu(x):
+        from tensoracle_cli import gpu_arrays
+
+        return gpu_arrays.largest_magnitude(x, at_least, only_finite=only_finite)
+    peak = float(np.maximum(x.max(initial=at_least), -x.min(initial=0)))
+    if only_finite and not math.isfinite(peak):
+        return float(np.abs(x).max(initial=at_least, where=np.isfinite(x)))
+    return abs(peak)  # Not -0.
+
+
+def is_finite(x: Array) -> bool:
+    return x.dtype.kind != "f" or math.isfinite(largest_magnitude(x))
+
+
+def sum_of_squares(x: Array) -> float:
+    flat = x.astype(np.float64, copy=False).ravel()
+    return float(flat @ flat)
 
 
 def numpy_dtype(dtype: str) -> np.dtype[Any]:
@@ -41,6 +85,11 @@ def as_fp32(x: Array) -> Array:
     made = np.empty(x.size, np.float32)
     in_runs(lambda run: np.copyto(made[run], given[run], "unsafe"), x.size)
     return made.reshape(x.shape)
+
+
+def raw_bytes(array: Array) -> memoryview:
+    """An array's bytes in C order. They are its own where it lies in that order."""
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
 
 
 def packed(array: Array) -> Array:

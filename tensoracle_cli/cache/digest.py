@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -86,6 +87,16 @@ def of_files(paths: Iterable[Path]) -> list[str]:
         raise unreadable(Path(error.filename), error) from None
 
 
+@cache
+def of_own_code() -> str:
+    """A digest of this package's source."""
+    package = Path(__file__).parent.parent
+    sources = sorted(
+        os.path.join(at, name) for at, _, names in os.walk(package) for name in names if name[-3:] == ".py"
+    )
+    return of_json([of_bytes(Path(source).read_bytes()) for source in sources])
+
+
 def sealed(blob: bytes) -> bytes:
     """The bytes after their own digest, so that TensorRT is never handed a damaged blob."""
     return of_bytes(blob).encode() + blob
@@ -93,5 +104,6 @@ def sealed(blob: bytes) -> bytes:
 
 def unsealed(content: bytes | None) -> bytes | None:
     """The bytes that were sealed. None where they are damaged."""
-    blob = (content or b"")[_HEX_DIGITS:]
-    return blob if sealed(blob) == content else None
+    content = content or b""
+    blob = content[_HEX_DIGITS:]
+    return blob if of_bytes(blob).encode() == content[:_HEX_DIGITS] else None

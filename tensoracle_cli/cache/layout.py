@@ -18,6 +18,9 @@ _PARTIAL = r"\.{}\.[0-9a-f]{{8}}\.partial"
 MEMO = re.compile(rf"[0-9a-f]{{32}}\.json|{_PARTIAL.format('[0-9a-f]{32}.json')}")
 KERNELS = re.compile(rf"{_KERNELS_FILE}|{_PARTIAL.format(_KERNELS_FILE)}")
 IN_ENTRY = re.compile(rf"{re.escape(PLAN)}|{re.escape(MANIFEST)}|{KERNELS.pattern}")
+WORK_LABEL = "about.json"
+_WORK_FILE = rf"(?:[0-9a-f]{{32}}\.item|{re.escape(WORK_LABEL)})"
+IN_WORK = re.compile(rf"{_WORK_FILE}|{_PARTIAL.format(_WORK_FILE)}")
 
 
 def root() -> Path:
@@ -58,6 +61,11 @@ def shortcuts() -> Path:
 def kernels() -> Path:
     """The folder for compiled kernels and timings that belong to no entry."""
     return home() / "kernels"
+
+
+def work() -> Path:
+    """The folder for the oracle's work: reference outputs, statistics and fits."""
+    return home() / "work"
 
 
 def ours(folder: Path, pattern: re.Pattern[str]) -> list[Path]:

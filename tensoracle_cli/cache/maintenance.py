@@ -1,5 +1,7 @@
 """Listing, verifying and pruning the cache."""
 
+import json
+import re
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -24,6 +26,14 @@ class Listed:
     problem: str | None = None
 
 
+@dataclass(frozen=True)
+class ListedWork(Listed):
+    """A piece of the oracle's work. It has no manifest."""
+
+    kind: str | None = None
+    name: str | None = None  # Of the model.
+
+
 L = TypeVar("L", bound=Listed)
 
 
@@ -42,6 +52,19 @@ def listed() -> list[Listed]:
     return sorted(found, key=lambda entry: -entry.last_used)
 
 
+def listed_work() -> list[ListedWork]:
+    """Most recently used first."""
+    found = []
+    for folder in layout.ours(layout.work(), layout.KEY):
+        entry = ListedWork(folder.name, _size(folder, layout.IN_WORK), last_use(folder), None)
+        with suppress(OSError, ValueError, TypeError, KeyError, RecursionError):
+            label = json.loads((folder / layout.WORK_LABEL).read_bytes())
+            entry = replace(entry, kind=str(label["kind"]), name=str(label["name"]))
+        if layout.ours(folder, layout.IN_WORK):
+            found.append(entry)
+    return sorted(found, key=lambda entry: -entry.last_used)
+
+
 def _look_at(folder: Path, *, deep: bool = False) -> Listed | None:
     entry = Listed(folder.name, _size(folder), last_use(folder), None)
     try:
@@ -54,9 +77,9 @@ def _look_at(folder: Path, *, deep: bool = False) -> Listed | None:
     return entry
 
 
-def _size(folder: Path) -> int:
+def _size(folder: Path, names: re.Pattern[str] = layout.IN_ENTRY) -> int:
     total = 0
-    for file in layout.ours(folder, layout.IN_ENTRY):
+    for file in layout.ours(folder, names):
         with suppress(OSError):
             total += file.stat().st_size
     return total
@@ -77,7 +100,8 @@ def verify() -> list[Listed]:
 
 
 def prune(*, unused_for: float | None, max_bytes: int | None, everything: bool, dry_run: bool) -> Pruned:
-    removed, busy, kept = evict(listed(), unused_for, max_bytes, everything, lambda each: dry_run or _remove(each))
+    found = [*listed(), *listed_work()]
+    removed, busy, kept = evict(found, unused_for, max_bytes, everything, lambda each: dry_run or _remove(each))
     debris = _clear_staging(dry_run)
     if not dry_run:
         _clear_bookkeeping(everything)
@@ -107,6 +131,9 @@ def evict(
 
 
 def _remove(entry: Listed) -> bool:
+    if isinstance(entry, ListedWork):  # It needs no lock: a reader that misses an item computes it again.
+        store.clear(layout.work() / entry.key, layout.IN_WORK)
+        return True
     with store.locked(entry.key, on_wait=None) as held:
         if held:
             store.remove(layout.entries() / entry.key)

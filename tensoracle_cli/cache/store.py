@@ -4,6 +4,7 @@ Readers take no lock: an entry appears and disappears by one rename, and whoever
 """
 
 import os
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -134,9 +135,9 @@ def remove(folder: Path) -> None:
         clear(folder)
 
 
-def clear(folder: Path) -> None:
+def clear(folder: Path, names: re.Pattern[str] = layout.IN_ENTRY) -> None:
     """Delete our files in an entry's folder, and the folder if that empties it."""
-    for file in layout.ours(folder, layout.IN_ENTRY):
+    for file in layout.ours(folder, names):
         with suppress(OSError):
             file.unlink()
     with suppress(OSError):

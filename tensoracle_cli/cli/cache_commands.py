@@ -23,12 +23,13 @@ def _chosen(remote: bool) -> tuple[Any, str]:
 
 
 def ls(remote: Remote = False, *, out: Output) -> None:
-    """List the entries, most recently used first."""
+    """List the plans and the oracle's work, most recently used first."""
     from tensoracle_cli.cli.reports import entries
 
     cache, where = _chosen(remote)
     found = cache.listed()
-    out.show(entries.listed_json(found, where), lambda: entries.listed_document(found, where))
+    work = [] if remote else cache.listed_work()
+    out.show(entries.listed_json(found, where, work), lambda: entries.listed_document(found, where, work))
 
 
 def prune(

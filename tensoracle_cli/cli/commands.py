@@ -16,6 +16,7 @@ from tensoracle_cli.process.time_limit import TimeLimit
 if TYPE_CHECKING:
     from tensoracle_cli.metrics.limits import Limits
     from tensoracle_cli.model.config_file import Setup
+    from tensoracle_cli.oracle.backend import Backend
 
 OUTSIDE_THE_LIMITS = 1
 
@@ -32,6 +33,12 @@ def _at_precision(setup: "Setup", name: str | None, out: Output) -> "Setup":
     if setup.config.keeps_layers and str(setup.config.precision or "fp32") == "fp32":
         out.warn("--keep and --policy do nothing at fp32; name a precision with --precision")
     return setup
+
+
+def _backend(oracle: str, device: str, out: Output) -> "Backend":
+    from tensoracle_cli.evaluation.backends import choose_backend
+
+    return choose_backend(oracle, device, out)
 
 
 def build(
@@ -134,6 +141,7 @@ def check(
     baseline: options.Baseline = None,
     max_regression: options.MaxRegression = None,
     device: options.Device = "auto",
+    oracle: options.Oracle = "auto",
     rounding: options.Rounding = "fused",
     junit: options.JUnit = None,
     markdown: options.Markdown = None,
@@ -149,8 +157,9 @@ def check(
     data = open_samples(inputs or (), samples, out, setup.config.values)
     out.plan_reports(junit=junit, markdown=markdown, html=html)
     earlier = load_earlier(baseline, max_regression, "check")
+    asked = options.all_parsed(precisions, setup)
     checked = check(
-        setup, options.all_parsed(precisions, setup), data, reference, limits, device, rounding, out, earlier
+        setup, asked, data, reference, limits, device, _backend(oracle, device, out), rounding, out, earlier
     )
     out.show(verdicts.checked_json(checked), lambda: verdicts.checked_document(checked), checked.error)
     if checked.error:
@@ -168,6 +177,7 @@ def explain(
         int, Option(min=0, metavar="N", help="The most runs that follow errors to the outputs; 0 for none.")
     ] = 96,
     device: Annotated[Literal["auto", "cpu"], Option(hidden=True)] = "auto",
+    oracle: options.Oracle = "auto",
     rounding: options.Rounding = "fused",
     markdown: options.Markdown = None,
     html: options.Html = None,
@@ -181,7 +191,9 @@ def explain(
 
     data = open_samples(inputs or (), samples, out, setup.config.values)
     out.plan_reports(markdown=markdown, html=html)
-    explained = explain(options.at_precision(setup, precision), data, rounding, trials, out)
+    explained = explain(
+        options.at_precision(setup, precision), data, rounding, trials, _backend(oracle, device, out), out
+    )
     out.show(by_layer.explained_json(explained), lambda: by_layer.explained_document(explained, top))
 
 
@@ -203,6 +215,7 @@ def calibrate(
     percentile: Annotated[float | None, Option(metavar="X", help="For --method percentile. [default: 99.99]")] = None,
     mask: Annotated[str | None, Option(metavar="NAME", help="Leave out the positions where this input is 0.")] = None,
     device: Annotated[Literal["auto", "cpu"], Option(hidden=True)] = "auto",
+    oracle: options.Oracle = "auto",
     *,
     out: Output,
 ) -> None:
@@ -215,7 +228,10 @@ def calibrate(
         raise InputError("--percentile goes with --method percentile")
     data = open_samples(inputs or (), samples, out, setup.config.values)
     percentile = 99.99 if percentile is None else percentile
-    found = calibrate(setup, options.all_parsed(precisions, setup), data, output, method, percentile, mask, out)
+    backend = _backend(oracle, device, out)
+    found = calibrate(
+        setup, options.all_parsed(precisions, setup), data, output, method, percentile, mask, backend, out
+    )
     out.show(by_layer.calibrated_json(found), lambda: by_layer.calibrated_document(found))
 
 
@@ -230,6 +246,7 @@ def tune(
     trials: Annotated[int, Option(min=2, metavar="N", help="About the most guesses to evaluate.")] = 100,
     time_limit: options.TimeLimit = None,
     device: options.Device = "auto",
+    oracle: options.Oracle = "auto",
     rounding: options.Rounding = "fused",
     out: Output,
 ) -> int:
@@ -240,7 +257,8 @@ def tune(
 
     data = open_samples(inputs or (), samples, out, setup.config.values)
     limit = TimeLimit(quantity("--time-limit", time_limit, SECONDS))
-    tuned = tune(options.at_precision(setup, precision), data, limits, output, device, rounding, trials, limit, out)
+    setup = options.at_precision(setup, precision)
+    tuned = tune(setup, data, limits, output, device, _backend(oracle, device, out), rounding, trials, limit, out)
     out.show(verdicts.tuned_json(tuned), lambda: verdicts.tuned_document(tuned))
     return INTERRUPTED if limit.is_interrupted else _gate(tuned.passed, limits, out)
 
@@ -256,6 +274,7 @@ def optimize(
     limits: "Limits",
     time_limit: options.TimeLimit = None,
     device: options.Device = "auto",
+    oracle: options.Oracle = "auto",
     out: Output,
 ) -> int:
     """Find the fastest plan that meets the limits."""
@@ -267,7 +286,8 @@ def optimize(
 
     limit = TimeLimit(quantity("--time-limit", time_limit, SECONDS))
     data = open_samples((), samples, out, setup.config.values)
-    result = optimize(setup, options.all_parsed(precisions, setup), data, limits, output, device, limit, out)
+    asked = options.all_parsed(precisions, setup)
+    result = optimize(setup, asked, data, limits, output, device, _backend(oracle, device, out), limit, out)
     assert samples
     gate = choices.gate_command(result, samples, limits, device)
     write_whole(output / REPORT, html.render(choices.optimized_document(result, gate)).encode())

@@ -66,6 +66,10 @@ MaxRegression = Annotated[
     float | None, Option(metavar="SHARE", help="How much worse than --baseline may pass. [default: 0.1]")
 ]
 Device = Annotated[Literal["auto", "gpu", "cpu"], Option(help="cpu is the oracle. gpu never falls back to it.")]
+Oracle = Annotated[
+    Literal["auto", "cpu", "gpu"],
+    Option(help="Where the oracle and fitting compute. gpu needs the extra [cupy], and never falls back."),
+]
 Rounding = Annotated[
     Literal["fused", "strict"],
     Option(help="Where the oracle rounds: where a narrow value must exist, or after every layer."),
@@ -211,7 +215,7 @@ def _parameters(make: Callable[..., Any]) -> dict[str, inspect.Parameter]:
 
 def _out(
     as_json: Annotated[bool, Option("--json", help="Print one JSON value and nothing else.")] = False,
-    debug: Annotated[bool, Option("--debug", help="Show the traceback of an error.")] = False,
+    debug: Annotated[bool, Option("--debug", help="Show the traceback of an error, and details of the work.")] = False,
 ) -> Output:
     return Output(as_json, debug)
 

@@ -17,6 +17,10 @@ class Output(terminal.Console):
         self._debug = debug
         self._reports: dict[str, Path] = {}
 
+    def debug(self, text: str) -> None:
+        if self._debug:
+            self.note(f"debug: {text}")
+
     def plan_reports(self, **paths: Path | None) -> None:
         """Check the report files before the work starts."""
         self._reports = {kind: path for kind, path in paths.items() if path}

@@ -49,7 +49,7 @@ def supervised(work: Callable[[], int]) -> int:
             if signal.SIGINT in stops:
                 signal.signal(signal.SIGINT, lambda *_: None)  # A terminal sends it to both of us.
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-            return _in_the_child(work, StatusFile(descriptor, crashed))
+            return _in_the_child(work, StatusFile(descriptor, crashed, started))
         stop, status = _wait(child, descriptor, stops, started)
         if stop is None and (state := Status.read(descriptor)).exit_code is not None:
             return state.exit_code  # Its result is out, so a crash on its way out does not matter.

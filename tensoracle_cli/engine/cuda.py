@@ -114,6 +114,11 @@ def _release(context: Context, release: Callable[[Any], Any], handle: Any) -> No
         release(handle)
 
 
+def free_bytes(gpu: Gpu) -> int:
+    with Context(gpu):
+        return check(driver().cuMemGetInfo())[0]
+
+
 def device_memory(context: Context, size: int) -> Resource:
     return Resource(context, lambda: driver().cuMemAlloc(max(size, 1)), driver().cuMemFree)
 

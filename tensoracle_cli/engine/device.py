@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from tensoracle_cli.engine.target import Target
 from tensoracle_cli.errors import UnsupportedError
 from tensoracle_cli.ir.precision import AnyPrecision
+from tensoracle_cli.oracle.backend import CPU, Backend
 
 
 @dataclass(frozen=True)
@@ -14,9 +15,10 @@ class Device:
 
     kind: str
     description: str
+    oracle: str = "cpu"  # Where the oracle computes, for predictions and the reference.
 
 
-def choose_device(asked: str, target: Target, precisions: Sequence[AnyPrecision]) -> Device:
+def choose_device(asked: str, target: Target, precisions: Sequence[AnyPrecision], backend: Backend = CPU) -> Device:
     """`gpu` never falls back. Whatever the device, a precision must exist on an SM that --sm names."""
     if target.asked_sm:
         target.require(precisions)
@@ -28,9 +30,9 @@ def choose_device(asked: str, target: Target, precisions: Sequence[AnyPrecision]
     except UnsupportedError as error:
         if asked == "gpu":
             raise
-        return oracle_because(error)
-    return Device("gpu", f"{gpu} with {target.library}")
+        return oracle_because(error, backend)
+    return Device("gpu", f"{gpu} with {target.library}", backend.kind)
 
 
-def oracle_because(error: UnsupportedError) -> Device:
-    return Device("cpu", f"the CPU oracle: {error.message}")
+def oracle_because(error: UnsupportedError, backend: Backend = CPU) -> Device:
+    return Device("cpu", f"{backend.name}: {error.message}", backend.kind)

@@ -13,8 +13,9 @@ from tensoracle_cli.errors import (
     TensoracleError,
     UnsupportedError,
 )
+from tensoracle_cli.evaluation.outputs import Outputs
 from tensoracle_cli.evaluation.pass_faults import PassFault, find_pass_fault
-from tensoracle_cli.evaluation.reference import Fp32Reference, Outputs, References
+from tensoracle_cli.evaluation.reference import Fp32Reference, References
 from tensoracle_cli.ir.precision import FP32, AnyPrecision
 from tensoracle_cli.ir.products import longest_depth
 from tensoracle_cli.metrics import soundness
@@ -25,7 +26,7 @@ from tensoracle_cli.metrics.verdict import Verdict, overall
 from tensoracle_cli.model import memory_estimate
 from tensoracle_cli.model.config import BuildConfig
 from tensoracle_cli.model.variant import Variant
-from tensoracle_cli.oracle.evaluate import ROUNDINGS, Oracle
+from tensoracle_cli.oracle.evaluate import ROUNDINGS
 from tensoracle_cli.oracle.noise import NoisyOracle
 from tensoracle_cli.oracle.rewrites import with_wide_sums
 from tensoracle_cli.plans.engines import Engine, running
@@ -103,14 +104,19 @@ class Judge:
         rounding: str,
         *,
         survive: bool = False,
+        is_sparing: bool = False,
     ) -> None:
-        """With `survive`, a crash costs one row, at the price of starting the command again."""
+        """With `survive`, a crash costs one row, at the price of starting the command again.
+
+        With `is_sparing`, the oracle tries its other roundings only on an engine that the first does not explain.
+        """
         self._fp32 = fp32
         self._references = references
         self._limits = limits
         self._rounding = rounding
         self._on_gpu = device.kind == "gpu"
         self._survive = survive
+        self._is_sparing = is_sparing
         self._fp32_error: TensoracleError | None = None
         self._has_run_fp32 = False
 
@@ -192,7 +198,7 @@ class Judge:
             row.defects.append(str(row.pass_fault))
 
     def _predict(self, row: Row, variant: Variant) -> list[Outputs]:
-        """Fill in the oracle's errors, and return its outputs under each rounding that the engine is compared with."""
+        """Fill in the oracle's errors, and return its outputs to compare the engine with. fp32 has none."""
         fp32 = self._fp32
         exact = self._fp32.outputs
         if row.precision == FP32:
@@ -201,7 +207,7 @@ class Judge:
             else:
                 row.defects += [str(each) for each in fp32.nonfinite_outputs(self._limits)]
             return []
-        oracle = Oracle(variant.graph, self._rounding)
+        oracle = fp32.oracle(variant.graph, self._rounding)
         outputs = fp32.evaluate(oracle)
         overflow = oracle.first_overflow()
         del oracle  # The next oracle needs the room that its constants take.
@@ -211,12 +217,16 @@ class Judge:
                 row.defects.append(overflow)
             else:
                 row.notes.append(f"{overflow}, which is harmless: it does not change the outputs")
-        if not (self._on_gpu and variant.graph.narrow_arithmetic):
-            return [outputs]
+        return [outputs]
+
+    def _other_roundings(self, variant: Variant) -> list[Outputs]:
+        """The oracle's outputs under the other ways in which a right engine may round."""
+        if not variant.graph.narrow_arithmetic:
+            return []
         others = [(variant.graph, name) for name in ROUNDINGS if name != self._rounding]
         if (wide := with_wide_sums(variant.graph)) is not variant.graph:
             others.append((wide, "fused"))
-        return [outputs, *(fp32.evaluate(Oracle(*other)) for other in others)]
+        return [self._fp32.evaluate(self._fp32.oracle(*other)) for other in others]
 
     def _measure(self, row: Row, variant: Variant, roundings: list[Outputs] | None) -> None:
         is_fp32 = row.precision == FP32
@@ -234,11 +244,18 @@ class Judge:
             depth = longest_depth(self._fp32.graph)
             assess = partial(soundness.assess, tally(outputs, exact), predicted, variant.graph.narrow_arithmetic, depth)
             row.engine = assess()
-            if is_fp32 and any(found.problem for found in row.engine.values()):
-                row.engine = assess(tally(self._fp32.evaluate(NoisyOracle(self._fp32.graph)), exact))
+            is_suspect = any(found.problem for found in row.engine.values())
+            if is_fp32 and is_suspect:
+                row.engine = assess(
+                    tally(self._fp32.evaluate(NoisyOracle(self._fp32.graph, self._fp32.backend)), exact)
+                )
+            elif not is_fp32 and (is_suspect or not self._is_sparing):
+                predicted += [tally(each, exact) for each in self._other_roundings(variant)]
+                row.engine = assess()
             row.defects += [found.problem for found in row.engine.values() if found.problem]
 
     def _run_engine(self, variant: Variant) -> Outputs:
+        self._fp32.backend.release()
         built = self._fp32.plan_of(variant)
         with running(variant.precision), Engine(built, self._fp32.model.target) as engine:
             return self._fp32.outputs_of(engine.run)

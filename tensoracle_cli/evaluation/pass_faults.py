@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from tensoracle_cli.evaluation.reference import Fp32Reference
 from tensoracle_cli.metrics.limits import Limits
-from tensoracle_cli.oracle.evaluate import Oracle
 from tensoracle_cli.passes.unused_rows import skip_unused_rows
 from tensoracle_cli.process import progress
 from tensoracle_cli.quantization import equivalence
@@ -37,7 +36,7 @@ def find_pass_fault(fp32: Fp32Reference, placement: Placement, limits: Limits) -
         stages = list(equivalence.stages(placement))
         if not stages:
             return None
-        unrounded = fp32.evaluate(Oracle(stages[-1].after))
+        unrounded = fp32.evaluate(fp32.oracle(stages[-1].after))
         verdicts = fp32.tally(unrounded, fp32.outputs, limits, placement.precision).values()
         explained = sum(stage.tolerance.relative for stage in stages)
         errors = [verdict.comparison.relative_l2_error for verdict in verdicts]
@@ -45,6 +44,6 @@ def find_pass_fault(fp32: Fp32Reference, placement: Placement, limits: Limits) -
             return None
         as_written = {node.index: node.name for node in placement.plain.nodes}
         for stage in stages:
-            if fault := equivalence.fault_in(stage, fp32.batch(0)):
+            if fault := equivalence.fault_in(stage, fp32.batch(0), fp32.backend):
                 return PassFault(fault.made_by, as_written[fault.layer.index], fault.error)
     return None

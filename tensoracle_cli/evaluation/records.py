@@ -3,10 +3,8 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-import numpy as np
-
 from tensoracle_cli import __version__
-from tensoracle_cli.arrays import Array
+from tensoracle_cli.arrays import Array, raw_bytes
 from tensoracle_cli.cache import digest
 from tensoracle_cli.model.config import BuildConfig
 from tensoracle_cli.model.model import LoadedModel
@@ -23,8 +21,7 @@ def digest_of_arrays(arrays: Mapping[str, Array]) -> str:
     """A digest of the arrays' values, which stays the same when they are saved again."""
     described = {}
     for name, array in arrays.items():
-        content = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
-        described[name] = [array.dtype.name, array.shape, digest.of_bytes(content)]
+        described[name] = [array.dtype.name, array.shape, digest.of_bytes(raw_bytes(array))]
     return digest.of_json(described)
 
 

@@ -1,8 +1,8 @@
 """The fp32 model on the samples, and the outputs that a precision's are compared with."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -10,7 +10,10 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from tensoracle_cli.arrays import Array
+from tensoracle_cli.cache.work import Item, Work
 from tensoracle_cli.errors import InputError, listing
+from tensoracle_cli.evaluation.outputs import Outputs, OutputStore, spooled
+from tensoracle_cli.evaluation.records import digest_of_arrays
 from tensoracle_cli.ir.graph import Graph
 from tensoracle_cli.ir.precision import FP32, AnyPrecision
 from tensoracle_cli.metrics.limits import Limits
@@ -20,20 +23,22 @@ from tensoracle_cli.model.config import BuildConfig
 from tensoracle_cli.model.config_file import Setup
 from tensoracle_cli.model.model import LoadedModel
 from tensoracle_cli.model.variant import Variant
-from tensoracle_cli.oracle.evaluate import Oracle
+from tensoracle_cli.network import fingerprint
+from tensoracle_cli.oracle.backend import CPU, Backend
+from tensoracle_cli.oracle.evaluate import Oracle, exhaust
 from tensoracle_cli.oracle.pairing import Pairing
+from tensoracle_cli.oracle.sweeps import sweeps
 from tensoracle_cli.plans.cached import Built, PlanCache
 from tensoracle_cli.plans.requests import request_for_variant
 from tensoracle_cli.process import progress
 from tensoracle_cli.process.listener import Listener
+from tensoracle_cli.quantization.calibration.observing import Observer
 from tensoracle_cli.samples.samples import Samples
 from tensoracle_cli.tensors.folders import list_samples, partners
 from tensoracle_cli.tensors.headers import open_tensors
-from tensoracle_cli.tensors.spool import Spool
 from tensoracle_cli.tensors.stored import StoredTensor
 
 T = TypeVar("T")
-Outputs = Iterable[Mapping[str, Array]]  # One for each batch. It may be gone through many times.
 References = Iterable[Mapping[str, Values]]
 
 HARMLESS_OVERFLOW = 1e-3  # Relative L2 change of the outputs. A mask that reaches -inf changes nothing.
@@ -56,7 +61,9 @@ class Fp32Reference:
     plain: Variant  # At fp32, or as it is written where it has narrow types of its own.
     samples: Samples
     plans: PlanCache
-    _outputs: Outputs | None = None
+    backend: Backend = CPU
+    chosen: Sequence[int] | None = None  # Where these are some of the samples, their numbers among all.
+    store: OutputStore = field(default_factory=OutputStore)  # fp32's outputs. Every selection of the samples shares it.
 
     @property
     def config(self) -> BuildConfig:
@@ -79,20 +86,40 @@ class Fp32Reference:
         return not self.samples and bool(self.plain.graph.inputs)
 
     @property
+    def numbers(self) -> Sequence[int]:
+        """Each sample's number among all. Generated data is one sample."""
+        return range(len(self.samples.batches) or 1) if self.chosen is None else self.chosen
+
+    @cached_property
+    def digests(self) -> list[str]:
+        """A digest of each sample's values."""
+        return list(map(digest_of_arrays, self.batches()))
+
+    @property
     def outputs(self) -> Outputs:
-        """The oracle's fp32 outputs. They are computed once."""
-        if self._outputs is None:
-            self._outputs = self.evaluate(Oracle(self.graph))
-        return self._outputs
+        """The oracle's fp32 outputs. Each sample's are computed once, unless the cache has them."""
+        if lacking := self.lacking_in(self.store):
+            work = self._work("reference", sorted(self.graph.dimension_names.items()))
+            digests = dict(zip(lacking.numbers, lacking.digests, strict=True))
+            for number, digest in progress.counted("samples", digests.items(), len(digests), has_bar=False):
+                if item := work.load(digest):
+                    self.store.add(number, item.arrays)
+            if lacking := lacking.lacking_in(self.store):
+                for number, outputs in zip(lacking.numbers, lacking.predict(self.oracle(self.graph)), strict=True):
+                    self.store.add(number, outputs)
+                    work.save(digests[number], Item(outputs))
+        return self.store.of(self.numbers)
+
+    def lacking_in(self, store: OutputStore) -> "Fp32Reference | None":
+        """The samples that a store has no outputs for, if there are any."""
+        indices = [index for index, number in enumerate(self.numbers) if number not in store]
+        return self.on_samples(indices) if indices else None
 
     def on_samples(self, indices: Sequence[int]) -> "Fp32Reference":
-        """The same model on some of the samples. Where fp32 has been evaluated, that is not done again."""
+        """The same model on some of the samples."""
         if len(indices) >= len(self.samples.batches):
             return self
-        known = None
-        if self._outputs is not None:
-            known = Spool(outputs for index, outputs in enumerate(self._outputs) if index in indices)
-        return Fp32Reference(self.model, self.plain, self.samples.select(indices), self.plans, known)
+        return replace(self, samples=self.samples.select(indices), chosen=[self.numbers[index] for index in indices])
 
     def variant(self, config: BuildConfig) -> Variant:
         """The variant for a config, fit to be compared with this reference."""
@@ -113,13 +140,42 @@ class Fp32Reference:
         return next(islice(self.batches(), index, None))
 
     def pairing(self, variant: Variant, rounding: str) -> Pairing:
-        return Pairing(variant.unpruned, self.graph, rounding, same_tensors=variant.definition is self.plain.definition)
+        same_tensors = variant.definition is self.plain.definition
+        return Pairing(variant.unpruned, self.graph, rounding, same_tensors=same_tensors, backend=self.backend)
+
+    def oracle(self, graph: Graph, rounding: str = "fused", *, bounded: bool = True) -> Oracle:
+        return Oracle(graph, rounding, backend=self.backend, bounded=bounded)
+
+    def observer(self, mask: str | None) -> Observer:
+        def work(kind: str) -> Work:
+            return self._work(kind, fingerprint.of_names(self.graph), self.digests, mask)
+
+        return Observer(self.graph, self.batches, self.samples.names, mask, self.listener, self.backend, work)
+
+    def _work(self, kind: str, *shaping: object) -> Work:
+        """The cached work of one kind on this graph and backend. `shaping` has whatever else it depends on."""
+        definition = self.plain.definition
+        identity = [definition.digest, definition.is_as_written, self.backend.identity, *shaping]
+        return Work(kind, definition.name, identity)
 
     def evaluate(self, oracle: Oracle) -> Outputs:
-        return self.outputs_of(oracle.run)
+        return spooled(self.predict(oracle))
+
+    def predict(self, oracle: Oracle) -> Iterator[dict[str, Array]]:
+        """Give each sample's outputs from an oracle."""
+        count = len(self.numbers)
+        with progress.counting("samples", count, has_bar=False) as advance:
+            for sweep in sweeps(oracle, self.batches(), count):
+                try:
+                    exhaust(sweep.steps(oracle.schedule))
+                except InputError as error:
+                    raise self._named(error, sweep.sample) from error.__cause__
+                for outputs in sweep.outputs():
+                    yield outputs
+                    advance()
 
     def outputs_of(self, run: Callable[[dict[str, Array]], Mapping[str, Array]]) -> Outputs:
-        return Spool(self.each(run))
+        return spooled(self.each(run))
 
     def each(self, run: Callable[[dict[str, Array]], T]) -> Iterator[T]:
         batches = progress.counted("samples", self.batches(), len(self.samples.batches), has_bar=False)
@@ -127,9 +183,13 @@ class Fp32Reference:
             try:
                 yield run(batch)
             except InputError as error:
-                if self.samples.from_samples:
-                    error.message = f"{self.samples.names[index]}: {error.message}"
-                raise
+                raise self._named(error, index) from error.__cause__
+
+    def _named(self, error: InputError, index: int) -> InputError:
+        """The error, with the name of the sample that caused it."""
+        if self.samples.from_samples and not error.message.startswith(tuple(map(str, self.samples.files()))):
+            error.message = f"{self.samples.names[index]}: {error.message}"
+        return error
 
     def tally(
         self, outputs: Outputs, against: References, limits: Limits, precision: AnyPrecision
@@ -141,7 +201,8 @@ class Fp32Reference:
 
         names = self.samples.names if self.samples.from_samples else [None]
         samples = [Sample(name, partial(mask, index), self.shares_axes) for index, name in enumerate(names)]
-        return tally(outputs, against, limits, str(precision), samples)
+        counted = progress.counted("comparing", outputs, len(names), has_bar=False)
+        return tally(counted, against, limits, str(precision), samples)
 
     def shares_axes(self, mask: str, output: str) -> bool | None:
         """Whether an output's leading axes are those of the input `mask`. None where the graph does not tell."""
@@ -167,7 +228,7 @@ class Fp32Reference:
         self, graph: Graph, rounding: str, outputs: Outputs, limits: Limits, precision: AnyPrecision
     ) -> bool:
         """Whether the outputs, less any padding, would be others if the narrow types had no largest value."""
-        unbounded = self.evaluate(Oracle(graph, rounding, bounded=False))
+        unbounded = self.evaluate(self.oracle(graph, rounding, bounded=False))
         verdicts = self.tally(outputs, unbounded, limits.without_bounds(allow_inf=True), precision)
         errors = [verdict.comparison.relative_l2_error for verdict in verdicts.values()]
         return any(error is None or error > HARMLESS_OVERFLOW for error in errors)
@@ -212,7 +273,13 @@ class Fp32Reference:
 
 
 def open_reference(
-    setup: Setup, samples: Samples, listener: Listener, asked: Sequence[AnyPrecision] = (), *, widens: bool = False
+    setup: Setup,
+    samples: Samples,
+    listener: Listener,
+    asked: Sequence[AnyPrecision] = (),
+    *,
+    widens: bool = False,
+    backend: Backend = CPU,
 ) -> Fp32Reference:
     """A narrow ONNX file is its own reference, unless `widens` is set, or one of the precisions `asked` widens it."""
     source, config = setup
@@ -223,4 +290,4 @@ def open_reference(
     plain = model.at(config.at(FP32 if is_widened else None))
     for warning in plain.definition.warnings:
         listener.warn(warning)
-    return Fp32Reference(model, plain, samples, PlanCache(listener))
+    return Fp32Reference(model, plain, samples, PlanCache(listener), backend)

@@ -17,6 +17,9 @@ from tensoracle_cli.plans.engines import load_plan, running
 from tensoracle_cli.quantization.policy import owner
 
 _PROFILED_RUNS = 10
+_ROUND_MILLISECONDS = 100
+_FEWEST_RUNS = 3
+_MOST_RUNS = 100
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,7 @@ class Timer:
 
     def gpu_milliseconds(self, warmup: int, iterations: int) -> list[float]:
         """The time of each inference between two CUDA events, with no copies."""
+        self.runner.run(self._inputs)  # It may have run another batch since.
         return self.runner.gpu_milliseconds(warmup + iterations)[warmup:]
 
     def host_milliseconds(self, warmup: int, iterations: int) -> list[float]:
@@ -56,6 +60,17 @@ class Timer:
         """The time of each kernel, with the user's layers that it came from."""
         found = profile(self._plan, self._inputs, _PROFILED_RUNS)
         return [replace(kernel, layers=list(dict.fromkeys(map(owner, kernel.layers)))) for kernel in found]
+
+
+def median_in_turns(timers: Sequence[Timer], rounds: int) -> list[float]:
+    """Each plan's median GPU time. In each round every plan has a warm-up, and then runs for a tenth of a second."""
+    times: list[list[float]] = [[] for _ in timers]
+    for _ in range(rounds):
+        for timer, found in zip(timers, times, strict=True):
+            once = min(timer.gpu_milliseconds(0, _FEWEST_RUNS))
+            runs = int(np.clip(_ROUND_MILLISECONDS / max(once, 1e-3), _FEWEST_RUNS, _MOST_RUNS))
+            found += timer.gpu_milliseconds(runs // 4, runs)
+    return [Timing.of(found).median_ms for found in times]
 
 
 @contextmanager

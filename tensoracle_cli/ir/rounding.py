@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tensoracle_cli.arrays import Array, carrier, numpy_dtype
+from tensoracle_cli.arrays import Array, beside, carrier, is_on_gpu, largest_magnitude, namespace, numpy_dtype, on_host
 from tensoracle_cli.dtypes import LARGEST, QUANTIZED_RANGE, is_float, largest_code
 from tensoracle_cli.threads import in_runs
 
@@ -18,6 +18,8 @@ def round_to(x: Array, dtype: str) -> Array:
         return x
     if dtype in QUANTIZED_RANGE:
         x = np.clip(x, *QUANTIZED_RANGE[dtype])  # ml_dtypes would turn an fp8 overflow into NaN.
+    if is_on_gpu(x):
+        return _round_on_gpu(x, dtype)
     x = np.asarray(x)
     with np.errstate(all="ignore"):
         if dtype in _LAYOUTS and x.dtype == np.float32 and x.size >= _FEWEST:
@@ -26,6 +28,14 @@ def round_to(x: Array, dtype: str) -> Array:
             in_runs(lambda run: _round_by_adding(given[run], result[run], *_LAYOUTS[dtype]), x.size)
             return result.reshape([x.shape[axis] for axis in order]).transpose(np.argsort(order))
         return x.astype(numpy_dtype(dtype)).astype(np.float32)
+
+
+def _round_on_gpu(x: Array, dtype: str) -> Array:
+    from tensoracle_cli import gpu_arrays
+
+    if x.dtype == np.float32 and dtype in (*_LAYOUTS, "bfloat16"):
+        return gpu_arrays.round_to(x, dtype)
+    return beside(x, np.asarray(round_to(on_host(x), dtype)))
 
 
 @np.errstate(all="ignore")
@@ -55,7 +65,7 @@ def _round_by_adding(x: Array, result: Array, mantissa: int, lowest_exponent: in
 def overflows(x: Array, dtype: str) -> Array | None:
     """The places where finite values would become infinite in this type; None where there are none."""
     largest = LARGEST.get(dtype)
-    if largest is None or x.size == 0 or (-largest <= x.min() and x.max() <= largest):
+    if largest is None or largest_magnitude(x, largest, only_finite=True) <= largest:
         return None
     lost = np.isinf(round_to(x, dtype)) & np.isfinite(x)
     return lost if lost.any() else None
@@ -70,5 +80,5 @@ def quantize(x: Array, dtype: str) -> Array:
 
 def scale_for(peaks: Array, dtype: str) -> Array:
     """The scale that takes a peak to the largest code. A peak of 0 gets a positive one, as TensorRT needs."""
-    scale = np.asarray(peaks, np.float32) / np.float32(largest_code(dtype))
+    scale = namespace(peaks).asarray(peaks, np.float32) / np.float32(largest_code(dtype))
     return np.where(scale >= np.finfo(np.float32).tiny, scale, np.float32(1))

@@ -1,6 +1,7 @@
 """The error figures of one output, accumulated chunk by chunk in float64."""
 
 import math
+import operator
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from decimal import Context, Decimal, localcontext
@@ -71,13 +72,13 @@ class Accumulator:
         histogram: bool = False,
         allow_inf: bool = False,
         rows: bool | None = False,
-        lost_parts: bool = False,
+        lost_parts: LostParts | None = None,
     ) -> None:
         """`rows`: whether to take the row metrics. With None they are taken unless an array is large."""
         self._allow_inf = allow_inf
         self._must_take_rows = rows
         self.rows = None if rows is False else RowFigures()
-        self.lost_parts = LostParts() if lost_parts else None
+        self.lost_parts = lost_parts
         self.masked_count = 0
         self._has_tolerance = atol is not None or rtol is not None
         self._atol = 0.0 if atol is None else checked_limit("atol", atol)
@@ -210,6 +211,32 @@ class Accumulator:
             self._outside += outside
             self._passing_atol = max(self._passing_atol, float((error - allowance if self._rtol else error).max()))
 
+    def merge(self, other: "Accumulator") -> None:
+        """Take in all that an accumulator of the same settings has seen, as if it had come after."""
+        self._count += other._count
+        self._outside += other._outside
+        self._mismatches += other._mismatches
+        self.masked_count += other.masked_count
+        self._integers = self._integers and other._integers
+        self._largest = max(self._largest, other._largest)
+        self._passing_atol = max(self._passing_atol, other._passing_atol)
+        self._nonfinite = list(map(operator.add, self._nonfinite, other._nonfinite))
+        self._sums = list(map(operator.add, self._sums, other._sums))
+        self._wide_sums = list(map(_WIDE.add, self._wide_sums, other._wide_sums))
+        if self._exponents is not None and other._exponents is not None:
+            self._exponents += other._exponents
+        if other._worst_rank[0] > self._worst_rank[0]:
+            self._worst_rank = other._worst_rank
+            self._worst = other._worst
+        if self.rows and other.rows:
+            self.rows.merge(other.rows)
+        else:
+            self.rows = None
+
+    def sums_of_squares(self) -> list[Decimal]:
+        """The sums of d*d, r*r, c*c and c*r, where d is the candidate c less the reference r."""
+        return [_WIDE.add(Decimal(plain), wide) for plain, wide in zip(self._sums, self._wide_sums, strict=True)]
+
     def result(self) -> OutputComparison:
         if not self._count:
             return OutputComparison()
@@ -241,7 +268,7 @@ class Accumulator:
 
     def _ratios(self) -> tuple[float | None, float | None]:
         with localcontext(_WIDE):
-            dd, rr, cc, cr = (Decimal(plain) + wide for plain, wide in zip(self._sums, self._wide_sums, strict=True))
+            dd, rr, cc, cr = self.sums_of_squares()
             relative = 0.0 if not dd else _finite(float((dd / rr).sqrt())) if rr else None
             cosine = max(-1.0, min(1.0, float(cr / (cc * rr).sqrt()))) if cc and rr else None
         return relative, cosine

@@ -46,9 +46,9 @@ def blocks_of(candidate: Array, reference: Array) -> Iterator[Block]:
 
 class RowFigures:
     def __init__(self) -> None:
-        self._count = 0
+        self.count = 0
         self.longest = 0
-        self._totals = [math.inf if metric.of_worst_row else 0.0 for metric in ROW_METRICS]
+        self.totals = [math.inf if metric.of_worst_row else 0.0 for metric in ROW_METRICS]
         self._states: list[State] = []
         self._seen: Array = np.zeros(0, bool)
 
@@ -71,15 +71,22 @@ class RowFigures:
         self._seen = seen
         self.longest = max(self.longest, length)
         if block.column + ours.shape[1] == length and seen.any():
-            self._count += int(seen.sum())
+            self.count += int(seen.sum())
             for slot, (metric, state) in enumerate(zip(ROW_METRICS, states, strict=True)):
                 values = metric.finish(state)[seen]
-                total = self._totals[slot]
-                self._totals[slot] = float(values.min(initial=total) if metric.of_worst_row else total + values.sum())
+                total = self.totals[slot]
+                self.totals[slot] = float(values.min(initial=total) if metric.of_worst_row else total + values.sum())
+
+    def merge(self, other: "RowFigures") -> None:
+        self.count += other.count
+        self.longest = max(self.longest, other.longest)
+        for slot, (metric, total) in enumerate(zip(ROW_METRICS, other.totals, strict=True)):
+            ours = self.totals[slot]
+            self.totals[slot] = float(np.minimum(ours, total)) if metric.of_worst_row else ours + total
 
     def result(self) -> dict[str, float]:
         figures = {
-            metric.figure: total if metric.of_worst_row else total / self._count
-            for metric, total in zip(ROW_METRICS, self._totals if self._count else (), strict=False)
+            metric.figure: total if metric.of_worst_row else total / self.count
+            for metric, total in zip(ROW_METRICS, self.totals if self.count else (), strict=False)
         }
         return {name: value for name, value in figures.items() if math.isfinite(value)}

@@ -12,7 +12,9 @@ from tensoracle_cli.arrays import Array
 from tensoracle_cli.errors import InputError
 from tensoracle_cli.metrics import streaming
 from tensoracle_cli.metrics.comparison import Accumulator, shape_problem
+from tensoracle_cli.metrics.intervals import SampleSums, intervals
 from tensoracle_cli.metrics.limits import Limit, Limits
+from tensoracle_cli.metrics.lost_parts import LostParts
 from tensoracle_cli.metrics.masks import coverage, kept_positions
 from tensoracle_cli.metrics.verdict import Verdict, judge, missing_problem, pair_names, unpaired
 from tensoracle_cli.tensors.stored import StoredTensor
@@ -43,6 +45,7 @@ class _Output:
     worst: tuple[tuple[bool, float], str, Verdict] | None = None
     failed: list[str] = field(default_factory=list)
     mask_is_doubtful: bool = False
+    sums: list[SampleSums] = field(default_factory=list)
 
 
 class Tally:
@@ -79,18 +82,18 @@ class Tally:
     def _output(self, name: str) -> _Output:
         if name not in self._outputs:
             limit = self._limits.of(self._precision, name)
-            self._outputs[name] = _Output(limit, self._accumulator(limit, is_pooled=True))
+            self._outputs[name] = _Output(limit, self._accumulator(limit, LostParts() if limit else None))
         return self._outputs[name]
 
-    def _accumulator(self, limit: Limit, *, is_pooled: bool) -> Accumulator:
+    def _accumulator(self, limit: Limit, lost_parts: LostParts | None) -> Accumulator:
         rows = True if limit.rows else None if self._rows else False
         return Accumulator(
             limit.atol,
             limit.rtol,
-            histogram=is_pooled and self._histogram,
+            histogram=self._histogram,
             allow_inf=bool(limit.allow_inf),
             rows=rows,
-            lost_parts=is_pooled and bool(limit),
+            lost_parts=lost_parts,
         )
 
     def _masks(self, shapes: Mapping[str, tuple[int, ...]], sample: Sample) -> dict[str, Array]:
@@ -106,10 +109,13 @@ class Tally:
         return found
 
     def _add(self, output: _Output, ours: Values, theirs: Values, mask: Array | None, sample: str | None) -> None:
-        _feed(output.pooled, ours, theirs, mask)
         if sample is None:
+            _feed(output.pooled, ours, theirs, mask)
             return
-        _feed(alone := self._accumulator(output.limit, is_pooled=False), ours, theirs, mask)
+        alone = self._accumulator(output.limit, output.pooled.lost_parts)
+        _feed(alone, ours, theirs, mask)
+        output.pooled.merge(alone)
+        output.sums.append(SampleSums.of(alone))
         verdict = judge(alone, output.limit)
         output.failed += [sample] if verdict.problems else []
         rank = (bool(verdict.problems), verdict.severity)
@@ -122,7 +128,12 @@ class Tally:
         if name in self.unreferenced:  # Other samples have it, so it was meant to be judged.
             return unpaired(f"the reference for {self.unreferenced[name]} lacks it", output.limit)
         pooled = judge(output.pooled, output.limit)
-        pooled = replace(pooled, notes=tuple(_notes(name, output, pooled)))
+        pooled = replace(
+            pooled,
+            notes=tuple(_notes(name, output, pooled)),
+            intervals=intervals(output.pooled, output.sums),
+            samples=len(output.sums) or 1,
+        )
         if output.worst is None:
             return pooled
         _, sample, alone = output.worst

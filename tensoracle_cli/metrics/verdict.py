@@ -7,6 +7,7 @@ from decimal import ROUND_CEILING, Context, Decimal
 
 from tensoracle_cli.errors import listing
 from tensoracle_cli.metrics.comparison import Accumulator, OutputComparison
+from tensoracle_cli.metrics.intervals import Doubt, Interval, doubts
 from tensoracle_cli.metrics.limits import Limit
 from tensoracle_cli.metrics.row_metrics import ROW_METRICS
 
@@ -24,6 +25,12 @@ class Verdict:
     of_worst_sample: "Verdict | None" = None
     failed_samples: tuple[str, ...] = ()  # Those that would fail alone.
     notes: tuple[str, ...] = ()
+    intervals: Mapping[str, Interval | None] = field(default_factory=dict)  # By each pooled figure's key.
+    samples: int = 1
+
+    @property
+    def doubts(self) -> list[Doubt]:
+        return list(doubts(self.comparison, self.limit, self.intervals, self.samples))
 
     @property
     def passed(self) -> bool | None:

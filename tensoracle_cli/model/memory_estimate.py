@@ -12,7 +12,7 @@ from tensoracle_cli.ir.operators import WEIGHT_ATTRIBUTES
 from tensoracle_cli.ir.products import products_of
 from tensoracle_cli.quantization.placement import Placement
 
-_COPIES_IN_A_BUILD = 3  # The network's weights, the builder's, and the plan.
+COPIES_IN_A_BUILD = 3  # The network's weights, the builder's, and the plan.
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _SWAPS = "/proc/swaps"
 
@@ -39,12 +39,12 @@ def weight_bytes(graph: Graph) -> int:
 
 
 def can_build(graph: Graph) -> bool:
-    return _COPIES_IN_A_BUILD * weight_bytes(graph) <= memory_bytes()
+    return COPIES_IN_A_BUILD * weight_bytes(graph) <= memory_bytes()
 
 
 def require_for_build(graph: Graph, doing: str) -> None:
     hint = "Build it on a larger machine and share it through TENSORACLE_REMOTE_CACHE, or take a narrower precision."
-    _require(_COPIES_IN_A_BUILD * weight_bytes(graph), doing, f"{hint} --device cpu needs no build.")
+    _require(COPIES_IN_A_BUILD * weight_bytes(graph), doing, f"{hint} --device cpu needs no build.")
 
 
 def require_for_codes(placement: Placement) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tensoracle_cli.arrays import Array
+from tensoracle_cli.arrays import Array, largest_magnitude
 from tensoracle_cli.ir.graph import Node
 from tensoracle_cli.oracle.evaluate import Oracle, Overflow
 from tensoracle_cli.oracle.pairing import Error, Pairing
@@ -63,7 +63,9 @@ def add_blame(
             exact = truth.claim(twin[tensor])
             blame.local.add(local, exact)
             blame.accumulated.add(actual[tensor], exact)
-            blame.largest = max(blame.largest, float(np.abs(exact).max(initial=0, where=np.isfinite(exact))))
+            blame.largest = max(
+                blame.largest, largest_magnitude(exact.astype(np.float32, copy=False), only_finite=True)
+            )
         blame.overflow = next(((m, ours.overflowed[m]) for m in pairing.groups[node] if m in ours.overflowed), None)
         advance()
     found = ours.outputs(live)

@@ -1,30 +1,45 @@
 """The folded constants that stay in memory between one batch and the next."""
 
-from collections.abc import Container, Hashable
-from typing import ClassVar
+from collections.abc import Container, Hashable, Iterator
+from contextlib import contextmanager
 
 from tensoracle_cli.arrays import Array
 from tensoracle_cli.deferred import FEWEST
-
-MOST_BYTES = 192 << 20  # For the whole process. What does not fit is folded again each time that it is needed.
+from tensoracle_cli.oracle.backend import Backend
 
 
 class ConstantCache:
     """The first to come stay. Every batch goes through the layers in one order, so no eviction would do better."""
 
-    _total: ClassVar[int] = 0
-
-    def __init__(self) -> None:
+    def __init__(self, backend: Backend) -> None:
         self.values: dict[Hashable, Array] = {}
+        self._backend = backend
+        self._surplus: list[Hashable] | None = None  # Inside `keeping_all`, those that are over the budget.
 
     def offer(self, key: Hashable, value: Array) -> None:
-        if key not in self.values and (value.size < FEWEST or ConstantCache._total + value.nbytes <= MOST_BYTES):
-            self.values[key] = value
-            ConstantCache._total += value.nbytes
+        backend = self._backend
+        if key in self.values:
+            return
+        if value.size >= FEWEST and backend.kept_bytes + value.nbytes > backend.constant_bytes:
+            if self._surplus is None:
+                return
+            self._surplus.append(key)
+        self.values[key] = value
+        backend.kept_bytes += value.nbytes
+
+    @contextmanager
+    def keeping_all(self) -> Iterator[None]:
+        """Take every constant for the length of the block, whatever the budget."""
+        self._surplus = []
+        try:
+            yield
+        finally:
+            self.retain(self.values.keys() - self._surplus)
+            self._surplus = None
 
     def retain(self, keys: Container[Hashable]) -> None:
         for key in [key for key in self.values if key not in keys]:
-            type(self)._total -= self.values.pop(key).nbytes
+            self._backend.kept_bytes -= self.values.pop(key).nbytes
 
     def __del__(self) -> None:
         self.retain(())

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tensoracle_cli.arrays import Array
+from tensoracle_cli.arrays import Array, on_host
 from tensoracle_cli.ir.graph import Graph, Node, live_nodes
 from tensoracle_cli.ir.operators import Op
 
@@ -95,5 +95,6 @@ def _stacked(node: Node, items: list[Array], outside: Values, body: Graph) -> Ar
     shape = items[0].shape if items else [max(size, 0) for size in body.tensors[node.reads[0]].shape]
     result = np.zeros((length, *shape), items[0].dtype if items else np.float32)
     if items:
+        items = list(map(on_host, items))
         result[: len(items)] = items[::-1] if node.attrs["kind"] == "REVERSE" else items
     return np.moveaxis(result, 0, node.attrs["axis"])

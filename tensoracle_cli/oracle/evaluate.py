@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tensoracle_cli.arrays import Array, carrier, widen
+from tensoracle_cli.arrays import Array, carrier, is_on_gpu, on_host, widen
 from tensoracle_cli.declaration import format_shape
 from tensoracle_cli.deferred import FEWEST, Deferred
 from tensoracle_cli.dtypes import LARGEST, short_name
@@ -16,6 +16,7 @@ from tensoracle_cli.ir.graph import Graph, Node
 from tensoracle_cli.ir.operators import CONVERSIONS, PRODUCTS, RESHAPES, Op
 from tensoracle_cli.ir.rounding import overflows, round_to
 from tensoracle_cli.oracle import control
+from tensoracle_cli.oracle.backend import CPU, Backend
 from tensoracle_cli.oracle.constant_cache import ConstantCache
 from tensoracle_cli.oracle.ops import OPS, TYPED
 from tensoracle_cli.oracle.ops.modes import UnknownModeError
@@ -56,12 +57,14 @@ class Evaluator:
         graph: Graph,
         rounding: str = "fused",
         *,
+        backend: Backend = CPU,
         bounded: bool = True,
         kept: ConstantCache | None = None,
         watch: Callable[[Step], None] = lambda _: None,
     ) -> None:
         self.graph = graph
-        self.kept = kept or ConstantCache()
+        self.backend = backend
+        self.kept = kept or ConstantCache(backend)
         self._watch = watch
         self.overflowed: dict[Node, Overflow] = {}
         self._strict = rounding == "strict"
@@ -72,6 +75,12 @@ class Evaluator:
             raise OracleLacksError(
                 f"the oracle has no {node.layer_type} layer, which {node.name!r} is", origin=node.origin
             )
+        try:
+            return self._evaluate(node, inputs)
+        except MemoryError:
+            raise self.backend.out_of_memory(f"at layer {node.name!r} ({node.kind})") from None
+
+    def _evaluate(self, node: Node, inputs: list[Any]) -> list[Array]:
         with np.errstate(all="ignore"):
             if node.op in PRODUCTS or node.op in CONVERSIONS:
                 inputs = [self.materialized(*pair) for pair in zip(node.inputs, inputs, strict=True)]
@@ -131,7 +140,7 @@ class Evaluator:
 
     def outputs(self, values: Values) -> dict[str, Array]:
         outputs = self.graph.outputs.items()
-        return {name: np.array(self.materialized(t, self.value(t, values)), order="C") for name, t in outputs}
+        return {name: np.array(on_host(self.materialized(t, self.value(t, values))), order="C") for name, t in outputs}
 
     def first_overflow(self) -> str | None:
         """A sentence on the first layer that has overflowed, constants apart."""
@@ -143,7 +152,7 @@ class Evaluator:
 
     def _apply(self, node: Node, inputs: list[Any]) -> Any:
         attrs = {
-            name: round_to(value.unrounded(), value.dtype.name).reshape(-1) if isinstance(value, Deferred) else value
+            name: self._weights(node, name) if isinstance(value, Deferred) else value
             for name, value in node.attrs.items()
         }
         if node.op in _CONTROL:
@@ -156,7 +165,7 @@ class Evaluator:
                 "types": [self.graph.tensors[tensor].dtype for tensor in (*node.reads[:1], *node.outputs)],
             }
         try:
-            return _OPS[node.op](*inputs, **attrs)
+            return self.backend.call(_OPS[node.op], self.graph, node, inputs, attrs)
         except UnknownModeError as error:
             message = f"the oracle has no {error} mode for a {node.layer_type} layer, which {node.name!r} is"
             raise OracleLacksError(message, origin=node.origin) from None
@@ -167,9 +176,20 @@ class Evaluator:
                 f"layer {node.name!r} ({node.kind}) cannot take this data: {error}", origin=node.origin
             ) from error
 
+    def _weights(self, node: Node, name: str) -> Array:
+        """The deferred weights in one of a layer's attributes, rounded to their type."""
+        if (node, name) in self.kept.values:
+            return self.kept.values[node, name]
+        deferred = node.attrs[name]
+        weights = round_to(self.backend.put(deferred.unrounded()), deferred.dtype.name).reshape(-1)
+        if node.op is not Op.CONSTANT:  # A constant is kept once it has been folded.
+            self.kept.offer((node, name), weights)
+        return weights
+
     def _typed(self, node: Node, tensor: int, result: Any) -> Array:
         declared = self.graph.tensors[tensor]
-        value = widen(np.asarray(result)).astype(carrier(declared.dtype), copy=False)
+        value = result if is_on_gpu(result) else widen(np.asarray(result))
+        value = self.backend.put(value.astype(carrier(declared.dtype), copy=False))
         if len(declared.shape) != value.ndim or any(
             0 <= a != b for a, b in zip(declared.shape, value.shape, strict=True)
         ):
@@ -204,16 +224,18 @@ class Oracle(Evaluator):
         graph: Graph,
         rounding: str = "fused",
         *,
+        backend: Backend = CPU,
         bounded: bool = True,
         watch: Callable[[Step], None] = lambda _: None,
     ) -> None:
-        super().__init__(control.structured(with_fused_lookups(graph)), rounding, bounded=bounded, watch=watch)
+        graph = control.structured(with_fused_lookups(graph))
+        super().__init__(graph, rounding, backend=backend, bounded=bounded, watch=watch)
         self.schedule = [node for node in self.graph.nodes if not self.graph.is_constant(node)]
 
     def start(self, inputs: Mapping[str, Array]) -> tuple[Values, Iterator[Step]]:
         """The live tensors, and the steps that will update them. The inputs have the graph's types."""
         _require_named_axes_agree(self.graph, inputs)
-        values = {tensor: widen(inputs[name]) for name, tensor in self.graph.inputs.items()}
+        values = {tensor: self.backend.put(widen(inputs[name])) for name, tensor in self.graph.inputs.items()}
         return values, self.steps(self.schedule, values, set(self.graph.outputs.values()))
 
     def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
@@ -239,5 +261,5 @@ def _require_named_axes_agree(graph: Graph, inputs: Mapping[str, Array]) -> None
 
 
 def fold(graph: Graph, tensor: int) -> Array:
-    """The value of one constant tensor."""
+    """The value of one constant tensor. It is always folded on the CPU, so that a plan's key is the same anywhere."""
     return Evaluator(graph).constant(tensor)

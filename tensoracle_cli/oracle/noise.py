@@ -4,8 +4,10 @@ from typing import Any
 
 import numpy as np
 
+from tensoracle_cli.arrays import beside
 from tensoracle_cli.ir.graph import Graph, Node
 from tensoracle_cli.ir.products import products_of
+from tensoracle_cli.oracle.backend import CPU, Backend
 from tensoracle_cli.oracle.evaluate import Oracle
 
 _PER_TERM = 1.1e-8  # The most that has been measured in one product.
@@ -15,8 +17,8 @@ _LEAST, _MOST = 3e-7, 3.5e-5  # TF32 gives 3e-4, and must still stand out by mor
 class NoisyOracle(Oracle):
     """An oracle in which each product with weights errs at random, by what its depth allows."""
 
-    def __init__(self, graph: Graph) -> None:
-        super().__init__(graph)
+    def __init__(self, graph: Graph, backend: Backend = CPU) -> None:
+        super().__init__(graph, backend=backend)
         self._products = products_of(self.graph)
         self._random = np.random.default_rng(0)
 
@@ -25,4 +27,4 @@ class NoisyOracle(Oracle):
         if node not in self._products:
             return result
         level = np.float32(np.clip(_PER_TERM * self._products[node].depth, _LEAST, _MOST))
-        return result * (1 + level * self._random.standard_normal(result.shape, np.float32))
+        return result * beside(result, 1 + level * self._random.standard_normal(result.shape, np.float32))

@@ -2,23 +2,20 @@
 
 from collections.abc import Iterable, Mapping
 
-import numpy as np
-
-from tensoracle_cli.arrays import Array
-from tensoracle_cli.ir.graph import Graph, Node
+from tensoracle_cli.arrays import Array, largest_magnitude
+from tensoracle_cli.ir.graph import Node
 from tensoracle_cli.ir.operators import Op
 from tensoracle_cli.oracle.evaluate import Oracle
 
 
-def overflowing_layers(graph: Graph, batches: Iterable[Mapping[str, Array]], largest: float) -> set[Node]:
+def overflowing_layers(oracle: Oracle, batches: Iterable[Mapping[str, Array]], largest: float) -> set[Node]:
     """The layers that make or read a value beyond `largest`. A mask's do not count, as it is large from the start."""
 
     def is_large(value: Array | None) -> bool:
         if value is None or value.dtype.kind != "f":
             return False
-        return bool(np.abs(value).max(initial=0, where=np.isfinite(value)) > largest)
+        return largest_magnitude(value, largest, only_finite=True) > largest
 
-    oracle = Oracle(graph)
     found: set[Node] = set()
     for batch in batches:
         grown: set[int] = set()

@@ -7,10 +7,11 @@ from functools import partial
 
 import numpy as np
 
-from tensoracle_cli.arrays import Array
+from tensoracle_cli.arrays import Array, beside, is_finite, sum_of_squares
 from tensoracle_cli.dtypes import is_float
 from tensoracle_cli.ir.graph import Graph, Node
 from tensoracle_cli.ir.operators import Op
+from tensoracle_cli.oracle.backend import CPU, Backend
 from tensoracle_cli.oracle.evaluate import Evaluator, Oracle, Step, Values
 from tensoracle_cli.oracle.matching import counterparts
 from tensoracle_cli.oracle.ops.quantization import clipped_share
@@ -30,15 +31,18 @@ class Error:
         if found.shape != exact.shape:
             self.misshapen = True
             return self
-        if not (both := np.isfinite(exact) & np.isfinite(found)).all():
+        found = beside(exact, found)
+        exact = beside(found, exact)
+        if not (is_finite(exact) and is_finite(found)):
+            both = np.isfinite(exact) & np.isfinite(found)
             self.broke |= bool((np.isfinite(exact) & ~both).any())
             found = found[both]
             exact = exact[both]
         reference = exact.astype(np.float64).ravel()
         difference = found.ravel() - reference
         self.count += reference.size
-        self.wrong += float(difference @ difference)
-        self.size += float(reference @ reference)
+        self.wrong += sum_of_squares(difference)
+        self.size += sum_of_squares(reference)
         return self
 
     @property
@@ -55,13 +59,15 @@ class Error:
 class Pairing:
     """A group is a layer that fp32 has too, after the casts, Q/DQ pairs and constants that feed it."""
 
-    def __init__(self, narrow: Graph, exact: Graph, rounding: str, *, same_tensors: bool) -> None:
+    def __init__(
+        self, narrow: Graph, exact: Graph, rounding: str, *, same_tensors: bool, backend: Backend = CPU
+    ) -> None:
         self.clipped: dict[Node, float] = {}  # The largest share of values that each Quantize layer has clipped.
         self.watch = partial(_note_clipping, narrow, self.clipped)
-        self.ours = Oracle(narrow, rounding, watch=self.watch)
-        self.theirs = Oracle(exact)
+        self.ours = Oracle(narrow, rounding, backend=backend, watch=self.watch)
+        self.theirs = Oracle(exact, backend=backend)
         graph = self.ours.graph
-        self._alone = Evaluator(graph, rounding, kept=self.ours.kept)
+        self._alone = Evaluator(graph, rounding, backend=backend, kept=self.ours.kept)
         self.twin = twin = counterparts(graph, self.theirs.graph, same_tensors=same_tensors)
         self.groups = {
             node: [*graph.ancestors(node.reads, stop=twin.__contains__), node]

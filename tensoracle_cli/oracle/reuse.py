@@ -10,19 +10,19 @@ from tensoracle_cli.deferred import described
 from tensoracle_cli.ir.graph import Graph, Node
 from tensoracle_cli.ir.operators import Op
 from tensoracle_cli.oracle import control
+from tensoracle_cli.oracle.backend import Backend
 from tensoracle_cli.oracle.constant_cache import ConstantCache
 from tensoracle_cli.oracle.evaluate import Evaluator
 from tensoracle_cli.oracle.rewrites import with_fused_lookups
 from tensoracle_cli.process import progress
 
-ACTIVATION_BYTES = 256 << 20
-
 
 class Memory:
     """Values by a digest of all that made them. Only the last variant's are kept."""
 
-    def __init__(self) -> None:
-        self.constants = ConstantCache()
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+        self.constants = ConstantCache(backend)
         self.activations: dict[tuple[Hashable, str], Array] = {}
 
     def retain(self, keys: Container[Hashable]) -> None:
@@ -32,8 +32,8 @@ class Memory:
 
 class ReusingOracle(Evaluator):
     def __init__(self, graph: Graph, rounding: str, memory: Memory) -> None:
-        super().__init__(control.structured(with_fused_lookups(graph)), rounding, kept=memory.constants)
-        graph = self.graph
+        graph = control.structured(with_fused_lookups(graph))
+        super().__init__(graph, rounding, backend=memory.backend, kept=memory.constants)
         self._memory = memory
         self._keys = _keys(graph)
         memory.retain(set(self._keys.values()))
@@ -45,10 +45,10 @@ class ReusingOracle(Evaluator):
         graph = self.graph
         kept = self._memory.activations
         outputs = list(self.graph.outputs.values())
-        values = {tensor: inputs[name] for name, tensor in graph.inputs.items()}
+        values = {tensor: self.backend.put(inputs[name]) for name, tensor in graph.inputs.items()}
         values |= {t: kept[batch, self._keys[t]] for t in self._forks if (batch, self._keys[t]) in kept}
         nodes = graph.ancestors(outputs, stop=lambda tensor: tensor in values or tensor in graph.constants)
-        free_bytes = ACTIVATION_BYTES - sum(v.nbytes for v in kept.values())
+        free_bytes = 2 * self.backend.activation_bytes - sum(v.nbytes for v in kept.values())
         steps = self.steps(nodes, values, set(outputs))
         for node, _, results in progress.counted("the oracle's layers", steps, len(nodes), has_bar=False):
             for tensor, value in zip(node.outputs, results, strict=True):

@@ -41,6 +41,10 @@ class PlanCache:
         """A network that cannot be read whole is known by this machine's paths, so it is not shared."""
         return self._remote if identity and "unread" not in identity else None
 
+    def has_shortcut(self, request: PlanRequest) -> bool:
+        """Whether the plan is known to be cached, without reading its source."""
+        return _Lookup(self, request, force=False, load=False).by_shortcut() is not None
+
     def obtain(self, request: PlanRequest, *, force: bool = False, load: bool = False) -> Built:
         """Find a plan, or build it. With `load`, the entry comes with its plan's checked bytes."""
         built = _Lookup(self, request, force, load).result()
@@ -66,15 +70,15 @@ class _Lookup:
     def result(self) -> Built:
         if self._request.is_read:
             return self._by_fingerprint()
-        if found := self._by_shortcut():
+        if found := self.by_shortcut():
             return found
         with ExitStack() as stack:
             # So that equal commands do not all read the model at once. A read-only cache has no locks, and may hit.
             with suppress(BuildError):
                 stack.enter_context(store.locked(prefix_of(self._explicit), self._waiting()))
-            return self._by_shortcut() or self._by_fingerprint()
+            return self.by_shortcut() or self._by_fingerprint()
 
-    def _by_shortcut(self) -> Built | None:
+    def by_shortcut(self) -> Built | None:
         if self._force:
             return None
         if self._request.source is None:

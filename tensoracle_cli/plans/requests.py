@@ -4,8 +4,7 @@ import os
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import cache, partial
-from pathlib import Path
+from functools import partial
 from typing import TYPE_CHECKING
 
 from tensoracle_cli.cache import digest
@@ -42,7 +41,7 @@ class PlanRequest:
     def record(self) -> Json:
         library = {"name": self.target.library.name, "version": self.target.library.version}
         library |= {"cuda": "12"} if self.target.library.cuda == 12 else {}  # Another build of the same version.
-        return self.describe() | {"library": library, "tf32_override": tf32_override(), "shaping": _own_code()}
+        return self.describe() | {"library": library, "tf32_override": tf32_override(), "shaping": digest.of_own_code()}
 
     def explicit(self, record: Json) -> Json:
         """The record, which has only the files' contents, with all else that a recipe is given or may import."""
@@ -70,15 +69,6 @@ class PlanRequest:
             return same_shapes and all(data.first_values(name, inputs) == value for name, value in values.items())
         except InputError:
             return False
-
-
-@cache
-def _own_code() -> str:
-    package = Path(__file__).parent.parent
-    sources = sorted(
-        os.path.join(at, name) for at, _, names in os.walk(package) for name in names if name[-3:] == ".py"
-    )
-    return digest.of_json([digest.of_bytes(Path(source).read_bytes()) for source in sources])
 
 
 def request_for(source: Source, target: Target, config: BuildConfig, samples: "Samples | None" = None) -> PlanRequest:

@@ -9,3 +9,6 @@ class Listener:
 
     def warn(self, text: str) -> None:
         """Say something that may make a result differ from what the user expects."""
+
+    def debug(self, text: str) -> None:
+        """Say something that only --debug shows."""

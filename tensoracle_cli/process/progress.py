@@ -13,6 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
+from tensoracle_cli.errors import TensoracleError
 from tensoracle_cli.process.status import StatusFile
 
 T = TypeVar("T")
@@ -81,10 +82,15 @@ def step(doing: str, *, in_tensorrt: bool = False, hint: str | None = None) -> A
 
 def part(name: str) -> AbstractContextManager[None]:
     """Mark work that the command can do without. After a crash in it the command starts again, and this raises."""
-    status_file = watchers().status_file
-    if status_file and name in status_file.crashed:
-        raise status_file.crashed[name]
+    if crash := crash_in(name):
+        raise crash
     return _listed("parts", name)
+
+
+def crash_in(part: str) -> TensoracleError | None:
+    """The crash in this part that ended an earlier attempt at the command."""
+    status_file = watchers().status_file
+    return status_file.crashed.get(part) if status_file else None
 
 
 def scratch(path: Path) -> AbstractContextManager[None]:

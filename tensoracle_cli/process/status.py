@@ -30,10 +30,11 @@ class Status:
 
 
 class StatusFile:
-    def __init__(self, descriptor: int, crashed: Mapping[str, TensoracleError]) -> None:
-        """`crashed` has the parts that have ended an earlier attempt at this command."""
+    def __init__(self, descriptor: int, crashed: Mapping[str, TensoracleError], started: float) -> None:
+        """`crashed` has the parts that have ended an earlier attempt at this command, which began at `started`."""
         self.status = Status()
         self.crashed = crashed
+        self.started = started
         self._descriptor = descriptor
         self._owner = os.getpid()
         self._written_at = 0.0

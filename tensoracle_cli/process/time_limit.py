@@ -15,10 +15,14 @@ class OutOfTime(BaseException):
 
 
 class TimeLimit:
-    """Cancels a search at a time, or at a first Ctrl-C. The time counts from when this is made."""
+    """Cancels a search at a time, or at a first Ctrl-C. The time counts from the start of the command."""
 
     def __init__(self, seconds: float | None) -> None:
-        self._end = math.inf if seconds is None else time.monotonic() + seconds
+        self._watchers = progress.watchers()
+        status_file = self._watchers.status_file
+        self._start = status_file.started if status_file else time.monotonic()
+        self._seconds = math.inf if seconds is None else seconds
+        self._seconds_shown = -1
         self.is_interrupted = False
         self.has_stopped = False
 
@@ -35,12 +39,21 @@ class TimeLimit:
         except OutOfTime:
             self.has_stopped = True
         finally:
+            self._show(self._seconds)
             if before != signal.SIG_IGN:
                 signal.signal(signal.SIGINT, before)
 
     def _check(self) -> None:
-        if self.is_interrupted or time.monotonic() >= self._end:
+        spent = time.monotonic() - self._start
+        if self.is_interrupted or spent >= self._seconds:
             raise OutOfTime
+        if int(spent) != self._seconds_shown:
+            self._seconds_shown = int(spent)
+            self._show(self._seconds_shown)
+
+    def _show(self, spent: float) -> None:
+        if math.isfinite(self._seconds):
+            self._watchers.count("seconds of the time limit", math.ceil(spent), math.ceil(self._seconds))
 
     def _interrupt(self, is_alone: bool) -> None:
         """Handle Ctrl-C. Under a supervisor one may come twice, and it is the supervisor that acts on a second."""

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from tensoracle_cli.arrays import Array
 from tensoracle_cli.ir.graph import Graph, Node
+from tensoracle_cli.oracle.backend import CPU, Backend
 from tensoracle_cli.oracle.blame import Blame, add_blame
 from tensoracle_cli.oracle.pairing import Error, Pairing
 from tensoracle_cli.oracle.rewrites import without_rounding
@@ -70,9 +71,9 @@ def stages(placement: Placement) -> Iterator[Stage]:
             before = after
 
 
-def fault_in(stage: Stage, inputs: Mapping[str, Array]) -> Fault | None:
+def fault_in(stage: Stage, inputs: Mapping[str, Array], backend: Backend = CPU) -> Fault | None:
     """The first layer that the pass has moved by more than its tolerance. Each is given exact inputs."""
-    pairing = Pairing(stage.after, stage.before, "fused", same_tensors=True)
+    pairing = Pairing(stage.after, stage.before, "fused", same_tensors=True, backend=backend)
     blames: dict[Node, Blame] = {}
     add_blame(blames, pairing, inputs)
     for node, blame in blames.items():

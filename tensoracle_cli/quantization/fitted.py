@@ -36,7 +36,7 @@ def holds_codes(file: TensorFile) -> bool:
 
 
 def entries(format: Format, rounded: Rounded, factors: Array | None) -> dict[str, Array]:
-    codes = rounded.codes.astype(numpy_dtype(format.codes or ""), order="C")
+    codes = rounded.codes.astype(numpy_dtype(format.codes or ""), order="C", copy=False)
     found = {
         CODES: packed(codes).reshape(len(codes), -1) if format.codes in FOUR_BIT else codes,
         SCALES: rounded.scales.astype(numpy_dtype("bfloat16")),

@@ -2,12 +2,13 @@
 
 from typing import NamedTuple
 
-from tensoracle_cli.arrays import Array
+from tensoracle_cli.arrays import Array, beside
 from tensoracle_cli.dtypes import SMALLEST_NORMAL, largest_code
 from tensoracle_cli.ir.graph import Graph, Node, TensorInfo
 from tensoracle_cli.ir.operators import Binary, Op, Reduction, Unary
 from tensoracle_cli.ir.precision import Calibration, Format
 from tensoracle_cli.ir.rewriter import Builder, Rewriter
+from tensoracle_cli.oracle.backend import Backend
 from tensoracle_cli.oracle.evaluate import Oracle
 
 
@@ -49,7 +50,7 @@ def _through_a_pair(build: Builder, x: int, scale: float, codes: str) -> int:
     return build.dequantize("input", build.quantize("input", x, factor, codes), factor)
 
 
-def rounded_input(x: Array, format: Format, scale: float | None, *, has_rows: bool) -> Array:
+def rounded_input(x: Array, format: Format, scale: float | None, *, has_rows: bool, backend: Backend) -> Array:
     """The values that a product in this format takes x for, from the oracle."""
     layer = Node(0, "product", Op.IDENTITY, (0,), (1,))
     tensors = dict.fromkeys((0, 1), TensorInfo("float32", x.shape))
@@ -59,4 +60,7 @@ def rounded_input(x: Array, format: Format, scale: float | None, *, has_rows: bo
     rewriter.outputs["rounded"] = (
         values if row_scales is None else build.binary("rows", Binary.PROD, values, row_scales)
     )
-    return x if values == 0 else Oracle(rewriter.finish()).run({"x": x})["rounded"]
+    if values == 0:
+        return x
+    oracle = Oracle(rewriter.finish(), backend=backend)
+    return beside(x, oracle.run({"x": x})["rounded"])

@@ -17,8 +17,9 @@ from tensoracle_cli.quantization.fitted import CODES, METADATA_KEY, Fitted, open
 from tensoracle_cli.quantization.provenance import mismatch, weights_digest
 from tensoracle_cli.quantization.weights import weights_of
 from tensoracle_cli.tensors.codes import CODE_TYPES, is_by_rows
+from tensoracle_cli.tensors.spool import Spooled
 from tensoracle_cli.tensors.weights import Weights
-from tensoracle_cli.tensors.write import write_safetensors
+from tensoracle_cli.tensors.write import stream_safetensors
 
 # The file's formats.
 _PLAIN = 1
@@ -26,12 +27,12 @@ _FITTED = 2
 
 
 def write_scales(
-    path: Path, scales: Mapping[str, Array], made_for: Mapping[str, str], method: str, layers: Mapping[str, str]
+    path: Path, scales: Mapping[str, Spooled], made_for: Mapping[str, str], method: str, layers: Mapping[str, str]
 ) -> None:
     """`layers` has a digest of the weights of each layer that has codes."""
     about = {"format": _PLAIN, "method": method, "made_for": made_for}
     about |= {"format": _FITTED, "layers": layers} if method == "fit" else {}
-    write_safetensors(path, scales, {METADATA_KEY: json.dumps(about)})
+    stream_safetensors(path, scales, {METADATA_KEY: json.dumps(about)})
 
 
 def checked_scale(key: str, values: Array, origin: Origin | None = None) -> Array:

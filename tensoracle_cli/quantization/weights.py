@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from tensoracle_cli.arrays import Array
+from tensoracle_cli.arrays import Array, is_finite
 from tensoracle_cli.errors import InputError
 from tensoracle_cli.ir.products import Product
 from tensoracle_cli.oracle.evaluate import fold
@@ -32,7 +32,7 @@ def joined_weights(matmuls: Sequence[Product], of: Callable[[Product], Array] = 
 def finite_weights_of(product: Product) -> Array:
     values = weights_of(product)
     node = product.node
-    if not np.isfinite(values).all():
+    if not is_finite(values):
         raise InputError(
             f"the weights of {node.name!r} are not finite, so they cannot be quantized", origin=node.origin
         )

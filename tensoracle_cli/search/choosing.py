@@ -23,6 +23,22 @@ def best_of(candidates: Sequence[Candidate]) -> Candidate | None:
     return min(passing, key=lambda each: math.inf if each.error is None else each.error, default=None)
 
 
+def could_beat(candidate: Candidate, best: Candidate | None) -> bool:
+    """Whether a candidate would be clearly better than the best, if it passed. One of unknown size might."""
+    if best is None or not candidate.weight_bytes:
+        return True
+    if candidate.gpu_ms and best.gpu_ms:
+        return _SAME_SPEED * candidate.gpu_ms < best.gpu_ms
+    gain = (candidate.shares.quantized or 0) - (best.shares.quantized or 0)
+    return gain > _SAME_SHARE or (gain >= -_SAME_SHARE and _SAME_SIZE * candidate.weight_bytes < best.weight_bytes)
+
+
+def why_no_better(candidate: Candidate, best: Candidate) -> str:
+    if candidate.gpu_ms and best.gpu_ms:
+        return f"it takes {candidate.gpu_ms / best.gpu_ms:.2f} times as long as {best.precision}"
+    return f"it would gain nothing over {best.precision}"
+
+
 def why_not_chosen(candidate: Candidate, chosen: Candidate | None) -> str | None:
     if not candidate.passed:
         return candidate.reason or "the search was stopped before it was judged"

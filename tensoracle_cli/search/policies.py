@@ -50,7 +50,7 @@ class Variants:
     def __init__(self, fp32: Fp32Reference, config: BuildConfig, rounding: str) -> None:
         self.config = config
         self.rounding = rounding
-        self.memory = Memory()
+        self.memory = Memory(fp32.backend)
         self.evaluations = 0
         self.has_overflowed = False
         self._fp32 = fp32
@@ -178,5 +178,6 @@ class PolicyEvaluator:
         if self._variants.has_overflowed and variant.placement:
             # Keeping the layer that overflows only moves the overflow to the next, so they all come first.
             largest = LARGEST.get(variant.placement.precision.floats.dtype, LARGEST["float16"])
-            first_ranked = list(overflowing_layers(self.fp32.graph, self.fp32.batches(), largest)) or first_ranked
+            exact = self.fp32.oracle(self.fp32.graph)
+            first_ranked = list(overflowing_layers(exact, self.fp32.batches(), largest)) or first_ranked
         return errors | {node.name: math.inf for node in first_ranked}

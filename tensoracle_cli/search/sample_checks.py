@@ -5,7 +5,6 @@ from collections.abc import Iterable
 import numpy as np
 
 from tensoracle_cli.errors import InputError, listing
-from tensoracle_cli.evaluation.records import digest_of_arrays
 from tensoracle_cli.evaluation.reference import Fp32Reference
 from tensoracle_cli.ir.precision import AnyPrecision
 from tensoracle_cli.metrics.limits import Limit, Limits
@@ -15,8 +14,8 @@ def split_samples(fp32: Fp32Reference) -> tuple[list[int], list[int]]:
     """The indices of the samples to fit and tune on, and every third to judge on. Identical samples stay together."""
     data = fp32.samples
     copies: dict[str, list[int]] = {}
-    for index, batch in enumerate(fp32.batches()):
-        copies.setdefault(digest_of_arrays(batch), []).append(index)
+    for index, digest in enumerate(fp32.digests):
+        copies.setdefault(digest, []).append(index)
     groups = list(copies.values())
     if repeated := [" = ".join(data.names[index] for index in group[:3]) for group in groups if len(group) > 1]:
         fp32.listener.warn(

@@ -25,7 +25,7 @@ MAX_NPZ_TENSORS = 65_535
 MAX_NPZ_RATIO = 200
 MAX_NPZ_FREE_BYTES = 1 << 30
 
-_SAFETENSORS_TYPES = {
+SAFETENSORS_TYPES = {
     "BOOL": ("bool", 1),
     "BF16": ("bfloat16", 2),
     "F8_E4M3": ("float8_e4m3fn", 1),
@@ -221,11 +221,11 @@ def _safetensors_entry(path: Path, name: str, entry: Any, base: int) -> tuple[St
     where = f"tensor {name!r} in {path}"
     match entry:
         case {"dtype": str(kind), "shape": shape, "data_offsets": [int(start), int(end)]}:
-            if kind not in _SAFETENSORS_TYPES and start <= end:
+            if kind not in SAFETENSORS_TYPES and start <= end:
                 refusal = (f"{where} has the type {kind}, which tensoracle does not read", None)
                 tensor = StoredTensor(path, kind, _checked_shape(where, shape), base + start, refusal=refusal)
                 return tensor, (base + start, base + end)
-            dtype, width = _SAFETENSORS_TYPES.get(kind, ("", 0))
+            dtype, width = SAFETENSORS_TYPES.get(kind, ("", 0))
             tensor = StoredTensor(path, dtype, _checked_shape(where, shape), base + start)
             if tensor.size * width != end - start:
                 raise InputError(f"{where} is damaged: its shape and its length in bytes disagree")

@@ -1,35 +1,45 @@
-"""Keeping many samples' arrays for another look, without holding them in memory."""
+"""Keeping arrays for another look, without holding them in memory."""
 
 import tempfile
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 
-from tensoracle_cli.arrays import Array
+from tensoracle_cli.arrays import Array, raw_bytes
 
 _IN_MEMORY_BYTES = 8 << 20
 
 
 class Spool:
-    """Takes them all when it is made. Past a small size they go to a temporary file that has no name."""
+    """Past a small size the arrays go to a temporary file with no name, which lasts as long as any of them."""
 
-    def __init__(self, samples: Iterable[Mapping[str, Array]]) -> None:
-        self._file = tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES)  # noqa: SIM115
-        weakref.finalize(self, self._file.close)
-        self._index = [{name: self._write(array) for name, array in sample.items()} for sample in samples]
+    def __init__(self) -> None:
+        self.file = tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES)  # noqa: SIM115
+        weakref.finalize(self, self.file.close)
+        self._end = 0
 
-    def _write(self, array: Array) -> tuple[int, tuple[int, ...], np.dtype]:
-        place = self._file.tell(), array.shape, array.dtype
-        self._file.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
-        return place
+    def add(self, array: Array) -> "Spooled":
+        spooled = Spooled(self, self._end, array.shape, array.dtype, array.nbytes)
+        self.file.seek(self._end)
+        self.file.write(raw_bytes(array))
+        self._end += array.nbytes
+        return spooled
 
-    def _read(self, offset: int, shape: tuple[int, ...], dtype: np.dtype) -> Array:
-        array = np.empty(shape, dtype)
-        self._file.seek(offset)
-        self._file.readinto(array.reshape(-1).view(np.uint8).data)
+    def add_all(self, arrays: Mapping[str, Array]) -> dict[str, "Spooled"]:
+        return {name: self.add(array) for name, array in arrays.items()}
+
+
+class Spooled(NamedTuple):
+    spool: Spool
+    offset: int
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    nbytes: int
+
+    def load(self) -> Array:
+        array = np.empty(self.shape, self.dtype)
+        self.spool.file.seek(self.offset)
+        self.spool.file.readinto(raw_bytes(array))
         return array
-
-    def __iter__(self) -> Iterator[Mapping[str, Array]]:
-        for sample in self._index:
-            yield {name: self._read(*place) for name, place in sample.items()}

@@ -10,10 +10,12 @@ from tensoracle_cli.files import require_writable
 from tensoracle_cli.ir.precision import AnyPrecision, Format, Precision
 from tensoracle_cli.ir.products import products_of
 from tensoracle_cli.model.config_file import Setup
+from tensoracle_cli.oracle.backend import Backend
 from tensoracle_cli.process import guard
 from tensoracle_cli.process.listener import Listener
-from tensoracle_cli.quantization.calibration.methods import LayerRange, by_fitting, by_ranges
-from tensoracle_cli.quantization.calibration.observing import Observer
+from tensoracle_cli.quantization.calibration.by_fitting import by_fitting
+from tensoracle_cli.quantization.calibration.by_ranges import by_ranges
+from tensoracle_cli.quantization.calibration.found import LayerRange
 from tensoracle_cli.quantization.fitted import METADATA_KEY
 from tensoracle_cli.quantization.formats import CALIBRATED, CALIBRATED_BY_DEFAULT, FORMATS
 from tensoracle_cli.quantization.scales import write_scales
@@ -28,6 +30,7 @@ class Calibrated:
     batches: int
     formats: list[str]
     layers: list[LayerRange]
+    oracle_device: str
 
 
 def calibrate(
@@ -38,12 +41,13 @@ def calibrate(
     method: str,
     percentile: float,
     mask: str | None,
+    backend: Backend,
     listener: Listener,
 ) -> Calibrated:
     formats = list(dict.fromkeys(_format_of(each, method) for each in precisions)) or CALIBRATED_BY_DEFAULT
     _require_usable(data, percentile)
     _require_replaceable(path)
-    fp32 = open_reference(setup, data, listener, widens=True)
+    fp32 = open_reference(setup, data, listener, widens=True, backend=backend)
     fp32.require_mask(mask)
     graph = fp32.graph
     definition = fp32.plain.definition
@@ -53,7 +57,7 @@ def calibrate(
             f"{definition.name} has no fp32 matmul or convolution with constant weights to calibrate",
             hint=definition.branch_advice,
         )
-    observer = Observer(graph, fp32.batches, data.names, mask, listener)
+    observer = fp32.observer(mask)
     own_types = definition.has_own_types
     if method != "fit":  # The passes derive the weights' scales, for each channel.
         found = by_ranges(observer, products, formats, method, percentile, weight_scales=own_types)
@@ -66,7 +70,7 @@ def calibrate(
     described = f"percentile {percentile:g}" if method == "percentile" else method
     write_scales(path, found.entries, definition.made_for, described, found.digests)
     layers = [found.layers[product.node] for product in products]
-    return Calibrated(path, method, len(data.batches), [each.name for each in formats], layers)
+    return Calibrated(path, method, len(data.batches), [each.name for each in formats], layers, backend.kind)
 
 
 def _format_of(precision: AnyPrecision, method: str) -> Format:

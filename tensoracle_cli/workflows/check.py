@@ -16,6 +16,7 @@ from tensoracle_cli.metrics.limits import Limits
 from tensoracle_cli.metrics.regression import Earlier
 from tensoracle_cli.metrics.verdict import overall, pair_names
 from tensoracle_cli.model.config_file import Setup
+from tensoracle_cli.oracle.backend import Backend
 from tensoracle_cli.process import progress
 from tensoracle_cli.process.listener import Listener
 from tensoracle_cli.quantization.formats import parse_precision
@@ -56,18 +57,19 @@ def check(
     reference: Path | None,
     limits: Limits,
     device: str,
+    backend: Backend,
     rounding: str,
     listener: Listener,
     earlier: Earlier | None = None,
 ) -> Checked:
     source, config = setup
     target = source.target()
-    chosen = choose_device(device, target, [FP16])  # Every GPU in the table has fp16.
+    chosen = choose_device(device, target, [FP16], backend)  # Every GPU in the table has fp16.
     limited = list(map(parse_precision, limits.precisions))
     required = list(asked or limited)
     if chosen.kind == "gpu" or target.asked_sm:
         target.require(required)
-    fp32 = open_reference(setup, data, listener, required)
+    fp32 = open_reference(setup, data, listener, required, backend=backend)
     outputs = list(fp32.plain.graph.outputs)
     fp32.require_usable(limits)
     opinion = second_opinion.SecondOpinion(fp32) if second_opinion.is_asked_for(reference) else None

@@ -13,6 +13,7 @@ from tensoracle_cli.ir.precision import FP32, AnyPrecision, Float
 from tensoracle_cli.metrics.limits import Limits
 from tensoracle_cli.model.config_file import Setup
 from tensoracle_cli.model.variant import Variant
+from tensoracle_cli.oracle.backend import Backend
 from tensoracle_cli.oracle.blame import Blame, add_blame
 from tensoracle_cli.oracle.evaluate import Overflow
 from tensoracle_cli.oracle.pairing import Pairing
@@ -58,14 +59,15 @@ class Explained:
     samples: int
     worst_sample: str | None  # Reach is measured on it.
     notes: list[str]
+    backend: Backend
 
 
-def explain(setup: Setup, data: Samples, rounding: str, trials: int, listener: Listener) -> Explained:
+def explain(setup: Setup, data: Samples, rounding: str, trials: int, backend: Backend, listener: Listener) -> Explained:
     source = setup.source
     precision = setup.config.precision
     if source.sm:
         source.target().require([precision or FP32])
-    fp32 = open_reference(setup, data, listener, [precision] if precision else [])
+    fp32 = open_reference(setup, data, listener, [precision] if precision else [], backend=backend)
     variant = fp32.variant(setup.config)
     if variant.precision == FP32:
         raise InputError("fp32 is the baseline, so it has no error to explain", hint="Name another with --precision.")
@@ -85,7 +87,7 @@ def explain(setup: Setup, data: Samples, rounding: str, trials: int, listener: L
         notes.append(GENERATED)
     name = data.names[worst] if data.from_samples else None
     tightest = _tightest(fp32.graph, layers)
-    return Explained(source.path, variant.precision, rounding, layers, tightest, count, name, notes)
+    return Explained(source.path, variant.precision, rounding, layers, tightest, count, name, notes, backend)
 
 
 def _harmless(

@@ -7,19 +7,16 @@ from pathlib import Path
 
 from tensoracle_cli.cache.manifest import beside
 from tensoracle_cli.declaration import matching
-from tensoracle_cli.engine.building import require_buildable
 from tensoracle_cli.engine.device import Device, choose_device
 from tensoracle_cli.engine.target import has
-from tensoracle_cli.errors import BuildError, InputError, TensoracleError, UnsupportedError
-from tensoracle_cli.evaluation.judging import Judge, is_skippable
+from tensoracle_cli.errors import BuildError, InputError, UnsupportedError
 from tensoracle_cli.evaluation.reference import Fp32Reference, open_reference
-from tensoracle_cli.evaluation.timing import Timing, timer_for
 from tensoracle_cli.files import unwritable, write_whole
 from tensoracle_cli.ir.precision import BF16, FP16, FP32, AnyPrecision, Calibration, Float, Precision
 from tensoracle_cli.metrics.limits import Limits
 from tensoracle_cli.model.config import BuildConfig
 from tensoracle_cli.model.config_file import Setup, config_text
-from tensoracle_cli.model.variant import Variant
+from tensoracle_cli.oracle.backend import Backend
 from tensoracle_cli.plans import onnx_files, result_folder
 from tensoracle_cli.plans.result_folder import CONFIG, ONNX, PLAN, POLICY, REPORT, SCALES
 from tensoracle_cli.process import progress
@@ -28,15 +25,13 @@ from tensoracle_cli.process.time_limit import TimeLimit
 from tensoracle_cli.quantization.formats import FAST_FORMS
 from tensoracle_cli.quantization.policy import Policy, policy_text
 from tensoracle_cli.samples.samples import Samples
-from tensoracle_cli.search.candidates import ROUNDING, Candidate, CandidateSearch
-from tensoracle_cli.search.choosing import best_of, why_not_chosen
-from tensoracle_cli.search.sample_checks import padding_mask, require_searchable, split_samples
+from tensoracle_cli.search.candidates import Candidate
+from tensoracle_cli.search.sample_checks import padding_mask, split_samples
+from tensoracle_cli.search.schedule import CandidateSearch
 from tensoracle_cli.search.widening import Split
 from tensoracle_cli.sources.source import Source
 
 _OLDEST_DEFAULT_SM = 80
-_WARMUP = 20
-_RUNS = 200
 
 
 @dataclass
@@ -46,7 +41,7 @@ class Optimized:
     device: Device
     seen: list[int]  # The samples' indices.
     held_out: list[int]
-    candidates: list[Candidate]
+    candidates: list[Candidate] = field(default_factory=list)
     chosen: Candidate | None = None
     arguments: list[str] = field(default_factory=list)
     files: list[str] = field(default_factory=list)
@@ -62,29 +57,33 @@ def optimize(
     limits: Limits,
     folder: Path,
     device: str,
+    backend: Backend,
     time_limit: TimeLimit,
     listener: Listener,
 ) -> Optimized:
     _require_usable(samples, limits, folder)
-    chosen_device = choose_device(device, setup.source.target(), [FP16])
-    fp32 = _with_explicit_shapes(open_reference(setup, samples, listener, widens=True), chosen_device)
+    chosen_device = choose_device(device, setup.source.target(), [FP16], backend)
+    fp32 = _with_explicit_shapes(open_reference(setup, samples, listener, widens=True, backend=backend), chosen_device)
     fp32.require_usable(limits)
     precisions = _precisions(fp32, asked)
     seen, held_out = split_samples(fp32)
     if not held_out:
         raise _too_few_samples("two samples that differ")
     fp32.plain.require_runnable_optimum()
-    require_searchable(fp32, limits, precisions)
     if not limits.masks and (mask := padding_mask(fp32)):
         listener.note(f"note: padding is fitted to and judged as well; --mask {mask} leaves it out")
-    result = Optimized(setup.source, folder, chosen_device, seen, held_out, list(map(Candidate, precisions)))
+    result = Optimized(setup.source, folder, chosen_device, seen, held_out)
     try:
         with (
             tempfile.TemporaryDirectory(prefix=".optimize.", suffix=".partial", dir=folder.resolve().parent) as name,
             progress.scratch(Path(name)),
         ):
             split = Split(fp32, fp32.on_samples(seen), fp32.on_samples(held_out))
-            _search(result, fp32, CandidateSearch(split, limits, Path(name)), limits, time_limit)
+            search = CandidateSearch(split, precisions, limits, chosen_device, Path(name))
+            result.chosen = search.run(time_limit)
+            result.candidates = search.candidates
+            result.stopped_early = time_limit.has_stopped
+            del search  # With the variant that it holds.
             _write_results(result, fp32, Path(name, "staged"))
     except OSError as error:
         raise unwritable(folder, error) from error
@@ -115,7 +114,7 @@ def _with_explicit_shapes(fp32: Fp32Reference, device: Device) -> Fp32Reference:
     dynamic = [name for name, spec in inputs.items() if -1 in spec.shape and name not in flagged]
     spanned = dynamic if device.kind == "gpu" else fp32.plain.shapes.from_data
     shapes = {**fp32.config.shapes, **{name: fp32.samples.span(name, inputs) for name in spanned}}
-    return Fp32Reference(fp32.model, fp32.model.at(replace(fp32.config, shapes=shapes)), fp32.samples, fp32.plans)
+    return replace(fp32, plain=fp32.model.at(replace(fp32.config, shapes=shapes)))
 
 
 def _precisions(fp32: Fp32Reference, asked: Sequence[AnyPrecision]) -> list[AnyPrecision]:
@@ -130,67 +129,6 @@ def _precisions(fp32: Fp32Reference, asked: Sequence[AnyPrecision]) -> list[AnyP
         return (not format.scales_of, format.calibration is not Calibration.NEEDED) if format else ()
 
     return list(dict.fromkeys([FP32, FP16, *sorted(asked or usual, key=order)]))
-
-
-def _search(
-    result: Optimized, fp32: Fp32Reference, search: CandidateSearch, limits: Limits, time_limit: TimeLimit
-) -> None:
-    first, *others = result.candidates
-    _try(result, first, fp32, search, limits)  # So that there is always a best so far.
-    with time_limit.running():
-        for candidate in progress.counted("candidates", others, len(others)):
-            best = best_of(result.candidates)
-            so_far = f"the best so far is {best.precision}" if best else "nothing has passed so far"
-            with progress.step(f"trying {candidate.precision}; {so_far}"):
-                _try(result, candidate, fp32, search, limits)
-    if result.device.kind == "gpu":
-        _confirm_the_gate(result, fp32, limits)
-    result.stopped_early = time_limit.has_stopped
-    result.chosen = best_of(result.candidates)
-    for candidate in result.candidates:
-        candidate.reason = why_not_chosen(candidate, result.chosen)
-
-
-def _try(result: Optimized, candidate: Candidate, fp32: Fp32Reference, search: CandidateSearch, limits: Limits) -> None:
-    on_gpu = result.device.kind == "gpu"
-    best = best_of(result.candidates)
-    is_beaten = not on_gpu and best is not None and (best.shares.quantized or 0) > 0.99
-    try:
-        with progress.part(str(candidate.precision)):
-            search.require_possible(candidate.precision)
-            if search.attempt(candidate, may_widen=not is_beaten):
-                variant = fp32.variant(candidate.config)
-                fp32.model.target.require(variant.needs)
-                require_buildable(variant.graph, fp32.model.target)
-                candidate.passed = not on_gpu or _confirm_and_time(result, candidate, fp32, variant, limits)
-    except TensoracleError as error:
-        if candidate.precision == FP32 and isinstance(error, InputError) and not is_skippable(error):
-            raise  # The model or the data is at fault, and would be at every precision.
-        candidate.reason = error.message
-
-
-def _confirm_and_time(
-    result: Optimized, candidate: Candidate, fp32: Fp32Reference, variant: Variant, limits: Limits
-) -> bool:
-    judge = Judge(fp32.on_samples(result.held_out), result.device, None, limits, ROUNDING)
-    row = candidate.confirmed = judge.row(candidate.config, required=True)
-    if row.passed is False or (row.passed is None and candidate.precision != FP32):
-        candidate.reason = f"on the GPU, {row.reason}"
-        return False
-    largest = max(fp32.batches(), key=lambda batch: sum(array.size for array in batch.values()))
-    with timer_for(fp32.plan_of(variant), fp32.model.target, largest) as timer:
-        candidate.gpu_ms = Timing.of(timer.gpu_milliseconds(_WARMUP, _RUNS)).median_ms
-    return True
-
-
-def _confirm_the_gate(result: Optimized, fp32: Fp32Reference, limits: Limits) -> None:
-    """Run the best engine on all the samples, as it errs more than predicted. If it fails, the next is tried."""
-    while best := best_of(result.candidates):
-        row = Judge(fp32, result.device, None, limits, ROUNDING).row(best.config, required=True)
-        if row.passed is not False:
-            return
-        best.passed = False
-        best.reason = f"on the GPU, over all the samples, {row.reason}"
 
 
 def _write_results(result: Optimized, fp32: Fp32Reference, staged: Path) -> None:

@@ -14,6 +14,7 @@ from tensoracle_cli.metrics.limits import Limits
 from tensoracle_cli.metrics.verdict import Verdict
 from tensoracle_cli.model.config import BuildConfig
 from tensoracle_cli.model.config_file import Setup
+from tensoracle_cli.oracle.backend import Backend
 from tensoracle_cli.process.listener import Listener
 from tensoracle_cli.process.time_limit import TimeLimit
 from tensoracle_cli.quantization.policy import Policy, policy_text
@@ -54,6 +55,7 @@ def tune(
     limits: Limits,
     path: Path,
     asked: str,
+    backend: Backend,
     rounding: str,
     budget: int,
     time_limit: TimeLimit,
@@ -61,9 +63,9 @@ def tune(
 ) -> Tuned:
     if not limits or not samples or setup.config.precision in (None, FP32):
         raise InputError("tune needs a precision other than fp32, data, and a limit to meet")
-    device = choose_device(asked, setup.source.target(), [setup.config.precision or FP32])
+    device = choose_device(asked, setup.source.target(), [setup.config.precision or FP32], backend)
     require_writable(path)
-    fp32 = open_reference(setup, samples, listener, widens=True)
+    fp32 = open_reference(setup, samples, listener, widens=True, backend=backend)
     config = fp32.config.at(setup.config.precision)
     precision = _tunable_precision(fp32, config, limits, device)
 
@@ -72,6 +74,7 @@ def tune(
     ladder = [((), wide) for wide in dict.fromkeys([precision.unquantized if precision.format else FP32, FP32])]
     found = untuned = None
     with time_limit.running():
+        require_searchable(fp32, limits, [precision])
         untuned = search.seen.judge((), limits).verdicts
         found = search.widen(ladder, [1], budget, "tuning", then_on_all=True)
         untuned = untuned if found else search.whole.judge((), limits).verdicts
@@ -83,7 +86,7 @@ def tune(
     ending = (search.variants.evaluations, held_out, time_limit.has_stopped)
     if found is None:
         row = Row(precision, untuned, shares=fp32.model.shares(fp32.variant(config)))
-        return Tuned(Device("cpu", "the CPU oracle"), row, None, FP32, None, *ending)
+        return Tuned(Device("cpu", backend.name, backend.kind), row, None, FP32, None, *ending)
 
     search.variants.free()
     config = config.keeping(found.rules)
@@ -106,7 +109,6 @@ def _tunable_precision(fp32: Fp32Reference, config: BuildConfig, limits: Limits,
         raise InputError(f"{variant.definition.name} places its own types, so there is nothing to tune")
     for warning in variant.warnings:
         fp32.listener.warn(warning)
-    require_searchable(fp32, limits, [variant.precision])
     if device.kind == "gpu":
         variant.require_runnable_optimum()
     return variant.placement.precision
@@ -126,7 +128,7 @@ def _confirm(
     judge = Judge(fp32, device, None, limits, rounding)
     row = judge.row(config, required=True)
     if isinstance(row.error, UnsupportedError) and device.kind == "gpu" and asked != "gpu":
-        return _confirm(fp32, config, limits, asked, oracle_because(row.error), rounding)
+        return _confirm(fp32, config, limits, asked, oracle_because(row.error, fp32.backend), rounding)
     if row.error:
         raise row.error
     if faulty := judge.faulty_fp32():

@@ -4,7 +4,6 @@ The models are Llamas with random weights. `7B` has Llama 2 7B's shape, and its 
 """
 
 import argparse
-import json
 import os
 import subprocess
 import tempfile
@@ -13,8 +12,8 @@ from pathlib import Path
 
 import ml_dtypes
 import numpy as np
-from safetensors.numpy import save_file
 
+from random_models import write_llama, write_tokens
 from timing import OURS, ROOT, peak_mib
 
 # Width, inner width, layers, vocabulary.
@@ -30,46 +29,10 @@ VERBS = {
 LENGTH = 32
 
 
-def write_llama(folder, width, inner, layers, vocabulary, dtype):
-    """A shard for each layer, so that writing takes little memory. Returns the number of weights."""
-    random, where, count = np.random.default_rng(0), {}, 0
-    attention = {f"self_attn.{name}_proj": (width, width) for name in "qkvo"}
-    layer = attention | {
-        "mlp.gate_proj": (inner, width),
-        "mlp.up_proj": (inner, width),
-        "mlp.down_proj": (width, inner),
-    }
-    layer |= dict.fromkeys(("input_layernorm", "post_attention_layernorm"), (width,))
-    shards = [{f"model.layers.{at}.{name}": shape for name, shape in layer.items()} for at in range(layers)]
-    shards.append({"model.embed_tokens": (vocabulary, width), "lm_head": (vocabulary, width), "model.norm": (width,)})
-
-    def values(shape):
-        spread = (random.random(shape, np.float32) - 0.5) * np.float32((12 / shape[-1]) ** 0.5)
-        return (spread if len(shape) > 1 else spread + 1).astype(dtype, copy=False)
-
-    folder.mkdir()
-    for at, shard in enumerate(shards):
-        tensors = {f"{name}.weight": values(shape) for name, shape in shard.items()}
-        save_file(tensors, folder / f"model-{at}.safetensors")
-        where |= dict.fromkeys(tensors, f"model-{at}.safetensors")
-        count += sum(each.size for each in tensors.values())
-    config = {"hidden_size": width, "num_attention_heads": max(1, width // 128), "num_hidden_layers": layers}
-    config |= {"max_position_embeddings": 2 * LENGTH, "rms_norm_eps": 1e-5}
-    (folder / "config.json").write_text(json.dumps(config))
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": where}))
-    return count
-
-
-def write_samples(folder, vocabulary):
-    folder.mkdir()
-    for at, ids in enumerate(np.random.default_rng(1).integers(0, vocabulary, (3, 1, LENGTH))):
-        np.savez(folder / f"{at}.npz", input_ids=ids)
-
-
 def measure(size, form, verbs):
     dtype = ml_dtypes.bfloat16 if form == "bf16" else np.float32
-    mib = write_llama(Path("llama"), *SIZES[size], dtype) * 4 / 2**20
-    write_samples(Path("samples"), SIZES[size][-1])
+    mib = write_llama(Path("llama"), *SIZES[size], dtype, length=2 * LENGTH) * 4 / 2**20
+    write_tokens(Path("samples"), SIZES[size][-1], 3, LENGTH)
     model = [ROOT / "recipes" / "llama.py", "llama", "--shape", f"input_ids=1x{LENGTH}"]
     if form == "onnx":
         subprocess.run([*OURS, "export", *model, "-o", "llama.onnx"], check=True, stdout=subprocess.DEVNULL)

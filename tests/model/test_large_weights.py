@@ -18,7 +18,7 @@ from tensoracle_cli.deferred import FEWEST
 from tensoracle_cli.errors import BuildError
 from tensoracle_cli.ir.rounding import round_to
 from tensoracle_cli.model import memory_estimate
-from tensoracle_cli.oracle import constant_cache
+from tensoracle_cli.oracle.backend import Backend
 from tensoracle_cli.tensors.mapped import MappedFile
 
 
@@ -95,7 +95,7 @@ def test_external_data_gives_what_embedded_data_gives_and_a_change_to_it_is_a_mi
 def test_the_result_is_the_same_when_no_constant_is_kept(cli, monkeypatch):
     arguments = (*recipe(BODY, fc__weight=normal(256, 256)), "-p", "int8row-fp16", *inputs(x=normal(4, 256)))
     usual = outputs(cli, *arguments)["y"]
-    monkeypatch.setattr(constant_cache, "MOST_BYTES", 0)
+    monkeypatch.setattr(Backend, "constant_bytes", 0)
     assert np.array_equal(outputs(cli, *arguments)["y"], usual)
 
 

@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 
 from helpers import DATA, RECIPES, checkpoint, inputs, normal, onnx_model, outputs, recipe, relative_l2
 from tensoracle_cli.ir.rounding import quantize
-from tensoracle_cli.quantization.calibration import gptq, methods
+from tensoracle_cli.oracle.backend import Backend
+from tensoracle_cli.quantization.calibration import gptq
 from tensoracle_cli.quantization.calibration.statistics import HELD_OUT, Statistics
 from tensoracle_cli.tensors.headers import open_tensors
 
@@ -202,7 +203,8 @@ def test_layers_that_take_turns_in_memory_get_the_same_file(cli, monkeypatch):
     source = ("recipe.py", "weights.safetensors", "-i", "inputs.npz", *FIT)
     cli("calibrate", *source)
     whole = Path("fit.safetensors").read_bytes()
-    monkeypatch.setattr(methods, "STATISTICS_BYTES", 200_000)
+    cli("cache", "prune", "--all")
+    monkeypatch.setattr(Backend, "statistics_bytes", 200_000)
     cli("calibrate", *source)
     assert Path("fit.safetensors").read_bytes() == whole
 

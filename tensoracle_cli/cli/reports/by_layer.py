@@ -43,6 +43,7 @@ def explained_json(explained: "Explained") -> dict[str, Any]:
     layers = [_layer_json(layer) for layer in explained.layers]
     return {
         "device": "cpu",
+        "oracle_device": explained.backend.kind,
         "precision": str(explained.precision),
         "rounding": explained.rounding,
         "samples": explained.samples,
@@ -61,7 +62,7 @@ def _where(layer: "Layer") -> str:
 
 def explained_document(explained: "Explained", top: int) -> Document:
     shown = explained.layers[: top or None]
-    on = f"on the CPU oracle ({explained.rounding} rounding)"
+    on = f"on {explained.backend.name} ({explained.rounding} rounding)"
     key = ["adds: its own error, given exact inputs.", "so far: all the error there."]
     if any(layer.reach for layer in shown):
         key.insert(0, "reaches: the outputs' error if this layer alone were narrow.")
@@ -142,6 +143,7 @@ def calibrated_json(found: "Calibrated") -> dict[str, Any]:
     return {
         "scales": found.path,
         "method": found.method,
+        "oracle_device": found.oracle_device,
         "batches": found.batches,
         "layers": [asdict(layer) for layer in found.layers],
     }

@@ -55,7 +55,7 @@ def _gain(result: "Optimized", candidate: "Candidate") -> float | None:
 def _status(result: "Optimized", candidate: "Candidate") -> str:
     if candidate.passed:
         return "chosen" if candidate is result.chosen else "passed"
-    return "failed" if candidate.judged else "skipped"
+    return "skipped" if candidate.passed is None else "failed"
 
 
 def _candidate_json(result: "Optimized", candidate: "Candidate") -> dict[str, Any]:
@@ -66,7 +66,8 @@ def _candidate_json(result: "Optimized", candidate: "Candidate") -> dict[str, An
         "fitted": candidate.scales is not None,
         "kept": {pattern: str(precision) for pattern, precision in candidate.rules},
         "predicted": say.outputs_json(candidate.verdicts),
-        "measured": say.outputs_json(candidate.confirmed.measured if candidate.confirmed else None),
+        "measured": say.outputs_json(candidate.measured),
+        "samples_judged": candidate.samples_judged,
         "narrow_share": candidate.shares.narrow,
         "quantized_share": candidate.shares.quantized,
         "weight_bytes": candidate.weight_bytes or None,
@@ -80,6 +81,7 @@ def optimized_json(result: "Optimized", gate: str | None) -> dict[str, Any]:
     return {
         "passed": result.chosen is not None,
         "device": result.device.kind,
+        "oracle_device": result.device.oracle,
         "speed_measured": result.device.kind == "gpu",
         "stopped_early": result.stopped_early,
         "samples": {"seen": len(result.seen), "held_out": len(result.held_out)},
@@ -104,7 +106,7 @@ def optimized_document(result: "Optimized", gate: str | None) -> Document:
         [
             f"{each.precision}{', fitted' if each.scales else ''}",
             str(len(each.rules) or "-"),
-            f"{each.shares.quantized or 0:.0%}" if each.judged else "-",
+            f"{each.shares.quantized or 0:.0%}" if each.weight_bytes else "-",
             figure(each.error),
             figure(each.gpu_ms) if on_gpu else size(each.weight_bytes) if each.weight_bytes else "-",
             _status(result, each),
@@ -114,7 +116,11 @@ def optimized_document(result: "Optimized", gate: str | None) -> Document:
     heading = (
         f"Errors against fp32 on {counted(len(result.held_out), 'held-out sample')}, on {result.device.description}."
     )
-    reasons = [Line(f"{each.precision}: {each.reason}.", "quiet") for each in result.candidates if each.reason]
+    reasons = [
+        Line(f"{each.precision}: {each.reason}{_on_few(result, each)}.", "quiet")
+        for each in result.candidates
+        if each.reason
+    ]
     points = [
         (str(each.precision), x, each.error)
         for each in result.candidates
@@ -126,6 +132,12 @@ def optimized_document(result: "Optimized", gate: str | None) -> Document:
         [Line(heading), Table(columns, rows), *reasons, *_ending(result, gate)],
         [Plot("scatter", f"Error against {title}", points, axis, "relative L2 error")],
     )
+
+
+def _on_few(result: "Optimized", candidate: "Candidate") -> str:
+    if 0 < candidate.samples_judged < len(result.held_out):
+        return f" (judged on the first {counted(candidate.samples_judged, 'sample')})"
+    return ""
 
 
 def _ending(result: "Optimized", gate: str | None) -> Iterator[Line]:
@@ -140,20 +152,25 @@ def _ending(result: "Optimized", gate: str | None) -> Iterator[Line]:
             )
         return
     is_alone = (
-        chosen.precision == FP32 and not result.stopped_early and sum(each.passed for each in result.candidates) == 1
+        chosen.precision == FP32
+        and not result.stopped_early
+        and sum(bool(each.passed) for each in result.candidates) == 1
     )
     widened = f", with {counted(len(chosen.rules), 'layer')} widened" if chosen.rules else ""
     yield Line("Only fp32 meets the limits." if is_alone else f"Chose {chosen.precision}{widened}.", "good")
     for name, verdict in chosen.judged.items():
         if verdict.limit:
-            yield Line(f"  {name}, held out: {say.in_figures(verdict)}")
+            yield Line(f"  {name}, held out: {say.in_figures(verdict)}{_on_few(result, chosen)}")
+            yield from say.doubts(f"  {name}", verdict)
         yield from (Line(f"{name}: {note}") for note in verdict.notes)
+    if chosen.precision != FP32:
+        yield from say.too_few_samples(chosen.judged.values(), "held-out sample")
     if result.device.kind != "gpu":
         yield Line("  Speed was not measured: the choice went by the share of narrow arithmetic, and by size.")
     elif gain := _gain(result, chosen):
         yield Line(f"  {figure(chosen.gpu_ms)} ms, {gain:.2f} times as fast as fp16.")
     else:
-        yield Line(f"  {figure(chosen.gpu_ms)} ms. fp16 did not pass, so it was not timed.")
+        yield Line(f"  {figure(chosen.gpu_ms)} ms. fp16 was not timed.")
     if _is_judged(result):
         yield Line("To gate it in CI:")
     else:

@@ -1,9 +1,10 @@
 """What the `cache` verbs say."""
 
 import time
+from collections.abc import Sequence
 from typing import Any
 
-from tensoracle_cli.cache.maintenance import Listed, Pruned
+from tensoracle_cli.cache.maintenance import Listed, ListedWork, Pruned
 from tensoracle_cli.cli.reports.document import Column, Document, Line, Table, counted, size
 
 _SHOWN_KEY = 20  # Entries of one request differ only after the sixteenth digit.
@@ -18,9 +19,23 @@ def _entry_json(entry: Listed) -> dict[str, Any]:
         "targets": manifest and manifest.targets,
         "library": manifest and str(manifest.library),
         "bytes": entry.bytes,
-        "last_used": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(entry.last_used)),
+        "last_used": _utc(entry.last_used),
         "problem": entry.problem,
     }
+
+
+def _work_json(work: ListedWork) -> dict[str, Any]:
+    return {
+        "key": work.key,
+        "kind": work.kind,
+        "name": work.name,
+        "bytes": work.bytes,
+        "last_used": _utc(work.last_used),
+    }
+
+
+def _utc(moment: float) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(moment))
 
 
 def _ago(moment: float) -> str:
@@ -56,12 +71,28 @@ def _total(entries: list[Listed]) -> str:
     return f"{counted(len(entries), 'entry', 'entries')}, {size(sum(entry.bytes for entry in entries))}"
 
 
-def listed_json(entries: list[Listed], where: str) -> dict[str, Any]:
-    return {"dir": where, "entries": [_entry_json(entry) for entry in entries]}
+def _work_table(work: Sequence[ListedWork]) -> list[Table]:
+    columns = [Column("key", unbroken=True), Column("name"), Column("the oracle's work")]
+    columns += [Column("size", numeric=True), Column("last use", numeric=True)]
+    rows = [
+        [each.key[:_SHOWN_KEY], each.name or "", each.kind or "", size(each.bytes), _ago(each.last_used)]
+        for each in work
+    ]
+    return [Table(columns, rows)] if rows else []
 
 
-def listed_document(entries: list[Listed], where: str) -> Document:
-    return Document("cache", [*_table(entries), Line(f"{_total(entries)}, in {where}")])
+def _work_total(work: Sequence[ListedWork]) -> str:
+    return f", and {size(sum(each.bytes for each in work))} of the oracle's work" if work else ""
+
+
+def listed_json(entries: list[Listed], where: str, work: Sequence[ListedWork] | None = None) -> dict[str, Any]:
+    found = {"dir": where, "entries": [_entry_json(entry) for entry in entries]}
+    return found if work is None else found | {"work": list(map(_work_json, work))}
+
+
+def listed_document(entries: list[Listed], where: str, work: Sequence[ListedWork]) -> Document:
+    total = Line(f"{_total(entries)}{_work_total(work)}, in {where}")
+    return Document("cache", [*_table(entries), *_work_table(work), total])
 
 
 def verified_document(entries: list[Listed]) -> Document:
@@ -70,10 +101,17 @@ def verified_document(entries: list[Listed]) -> Document:
     return Document("cache", [*lines, Line(f"Verified {_total(entries)}. {ending}")])
 
 
+def _removed(pruned: Pruned) -> tuple[list[Listed], list[ListedWork]]:
+    work = [each for each in pruned.removed if isinstance(each, ListedWork)]
+    return [each for each in pruned.removed if not isinstance(each, ListedWork)], work
+
+
 def pruned_json(pruned: Pruned) -> dict[str, Any]:
+    entries, work = _removed(pruned)
     return {
         "dry_run": pruned.dry_run,
-        "removed": [_entry_json(entry) for entry in pruned.removed],
+        "removed": [_entry_json(entry) for entry in entries],
+        "removed_work": list(map(_work_json, work)),
         "busy": [_entry_json(entry) for entry in pruned.busy],
         "freed_bytes": pruned.debris_bytes + sum(entry.bytes for entry in pruned.removed),
         "kept_bytes": pruned.kept_bytes,
@@ -83,6 +121,7 @@ def pruned_json(pruned: Pruned) -> dict[str, Any]:
 def pruned_document(pruned: Pruned) -> Document:
     debris = f", and {size(pruned.debris_bytes)} of debris" if pruned.debris_bytes else ""
     verb = "Would remove" if pruned.dry_run else "Removed"
-    lines = [Line(f"{verb} {_total(pruned.removed)}{debris}, leaving {size(pruned.kept_bytes)}.")]
+    entries, work = _removed(pruned)
+    lines = [Line(f"{verb} {_total(entries)}{_work_total(work)}{debris}, leaving {size(pruned.kept_bytes)}.")]
     lines += [Line(f"Left {entry.key}, which another process is building.") for entry in pruned.busy]
-    return Document("cache", [*_table(pruned.removed), *lines])
+    return Document("cache", [*_table(entries), *_work_table(work), *lines])

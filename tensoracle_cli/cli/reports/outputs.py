@@ -4,9 +4,10 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from tensoracle_cli.cli.reports.document import TONES, Line, Plot, figure
+from tensoracle_cli.cli.reports.document import TONES, Line, Plot, counted, figure
 from tensoracle_cli.errors import listing
 from tensoracle_cli.metrics.comparison import as_dict
+from tensoracle_cli.metrics.intervals import FEWEST_SAMPLES, LIMITED, POOLED
 from tensoracle_cli.metrics.limits import Limit
 from tensoracle_cli.metrics.row_metrics import ROW_METRICS
 from tensoracle_cli.metrics.row_metrics.metric import RowMetric
@@ -32,6 +33,8 @@ def outputs_json(verdicts: Mapping[str, Verdict] | None) -> dict[str, Any] | Non
             "of_worst_sample": verdict.of_worst_sample and as_dict(verdict.of_worst_sample.comparison),
             "failed_samples": verdict.failed_samples,
             "notes": verdict.notes,
+            "intervals": {key: verdict.intervals.get(key) for key in POOLED},
+            "doubts": [doubt._asdict() for doubt in verdict.doubts],
         }
         for name, verdict in verdicts.items()
     }
@@ -89,6 +92,31 @@ def remarks(label: str, verdict: Verdict) -> Iterator[Line]:
         yield Line(f"{label}: the worst sample is {verdict.worst_sample}, with {', '.join(figures)}")
     if verdict.failed_samples and not verdict.problems:
         yield Line(f"{label}: these would fail with --per-sample: {listing(verdict.failed_samples, 3)}")
+
+
+def doubts(label: str, verdict: Verdict) -> Iterator[Line]:
+    """Say which limits lie inside their figures' intervals."""
+    for doubt in verdict.doubts:
+        digits = 7 if doubt.limit.startswith("min_") else 3
+        low, high = (f"{end:.{digits}g}" for end in doubt.interval)
+        found = (
+            f"the limit of {doubt.bound:.9g} is inside the 90% interval of {LIMITED[doubt.limit][1]}, {low} to {high}"
+        )
+        advice = "the figure is at the limit, so no number of samples may settle it"
+        if doubt.samples_needed:
+            advice = f"about {int(float(f'{doubt.samples_needed:.2g}')):,} samples like these would settle it"
+        yield Line(f"{label}: not sure: {found}; {advice}")
+
+
+def too_few_samples(verdicts: Iterable[Verdict], kind: str = "sample") -> Iterator[Line]:
+    """Say so once, if some limit's figure has no interval for want of samples."""
+    for verdict in verdicts:
+        limited = [LIMITED[name][0] for name in verdict.limit.given() if name in LIMITED]
+        lacks_one = any(verdict.intervals.get(key) is None for key in limited)
+        if lacks_one and verdict.samples < FEWEST_SAMPLES and not verdict.limit.per_sample:
+            had = counted(verdict.samples, kind)
+            yield Line(f"Note: with {had} there is no telling how sure this is; that takes {FEWEST_SAMPLES}.", "quiet")
+            return
 
 
 def summary(verdict: Verdict) -> str:

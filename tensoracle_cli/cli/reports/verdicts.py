@@ -13,6 +13,7 @@ from tensoracle_cli.ir.precision import FP32, Precision
 from tensoracle_cli.metrics.verdict import overall
 
 if TYPE_CHECKING:
+    from tensoracle_cli.engine.device import Device
     from tensoracle_cli.evaluation.judging import Row
     from tensoracle_cli.workflows.check import Checked
     from tensoracle_cli.workflows.compare import Compared
@@ -85,6 +86,7 @@ def checked_json(checked: "Checked") -> dict[str, Any]:
     return {
         "passed": checked.passed,
         "device": checked.device.kind,
+        "oracle_device": checked.device.oracle,
         "device_description": checked.device.description,
         "rounding": checked.rounding,
         "precisions": {str(row.precision): _row_json(row) for row in checked.rows},
@@ -162,6 +164,7 @@ def _row_lines(row: "Row") -> Iterator[Line]:
     yield from (Line(f"{row.precision}: {defect}", "bad") for defect in row.defects)
     for name, verdict in row.judged.items():
         yield from (say.details if verdict.problems else say.remarks)(f"{row.precision} {name}", verdict)
+        yield from say.doubts(f"{row.precision} {name}", verdict)
     yield from (Line(f"{row.precision}: {note}") for note in row.notes)
     if row.shares.narrow is not None and row.shares.narrow < 1:
         yield Line(f"{row.precision}: {row.shares.narrow:.1%} of the arithmetic on constant weights is {row.precision}")
@@ -175,8 +178,10 @@ def _row_cases(row: "Row", outputs: list[str], device: str) -> Iterator[Case]:
         yield Case(str(row.precision), name, _output_status(row, name), message, details, list(_next_steps(row)))
 
 
-def _basis(on_gpu: bool) -> str:
-    return ", by the measured errors" if on_gpu else ", by the oracle's predictions. Nothing ran on a GPU"
+def _basis(device: "Device") -> str:
+    if device.kind == "gpu":
+        return ", by the measured errors"
+    return f", by the oracle's predictions. {'No engine ran' if device.oracle == 'gpu' else 'Nothing ran on a GPU'}"
 
 
 def checked_document(checked: "Checked") -> Document:
@@ -193,8 +198,9 @@ def checked_document(checked: "Checked") -> Document:
         lines = [*_row_lines(row), *(Line(f"{row.precision}: next: {step}") for step in _next_steps(row))]
         blocks.append(Fold(f"{row.precision}: {row.status}", lines, plots[:_MOST_PLOTS], TONES[row.status]))
     blocks += [Line(f"Note: {note}.", "quiet") for note in checked.notes]
+    blocks += say.too_few_samples(verdict for row in rows for verdict in row.judged.values())
     cases = [case for row in rows for case in _row_cases(row, checked.outputs, checked.device.description)]
-    verdict = say.conclusion(checked.passed, checked.limits_given, _basis(on_gpu))
+    verdict = say.conclusion(checked.passed, checked.limits_given, _basis(checked.device))
     if checked.baseline_error:
         cases.append(Case("check", "baseline", "error", checked.baseline_error.message))
         verdict = Line("Nothing could be compared with the baseline.", "bad")
@@ -211,6 +217,7 @@ def checked_document(checked: "Checked") -> Document:
 
 def tuned_json(tuned: "Tuned") -> dict[str, Any]:
     found = {"passed": tuned.passed, "device": tuned.device.kind, "precision": str(tuned.row.precision)}
+    found["oracle_device"] = tuned.device.oracle
     kept = {"kept": tuned.kept, "kept_in": str(tuned.kept_in)}
     held = tuned.held_out
     kept_apart = held and {"samples": held.samples, "passed": held.passed, "outputs": say.outputs_json(held.verdicts)}
@@ -249,7 +256,7 @@ def tuned_document(tuned: "Tuned") -> Document:
     blocks.append(Line(f"After {counted(tuned.trials, 'trial')}, {kept}"))
     blocks += [Line(f"  {name}") for name in tuned.kept]
     if tuned.policy:
-        blocks += [Line(f"Wrote {tuned.policy}."), say.conclusion(True, True, _basis(on_gpu))]
+        blocks += [Line(f"Wrote {tuned.policy}."), say.conclusion(True, True, _basis(tuned.device))]
     else:
         blocks.append(
             Line(

@@ -17,6 +17,7 @@ class RowMetric:
     error_power: int = 2  # Its distance from perfect grows as this power of the errors' size.
     needs_a_choice: bool = False  # It says nothing of a row of one element.
     of_worst_row: bool = False  # Otherwise it is the mean over the rows.
+    is_share: bool = False  # Each row's value is 0 or 1.
     start: Callable[[Any, Any], State]  # From float64 candidate and reference, rows x some of their columns.
     join: Callable[[State, State], State]  # The earlier columns' state with the next ones'.
     finish: Callable[[State], Any]  # Each row's value.

@@ -28,6 +28,7 @@ METRIC = RowMetric(
     neutral=-math.inf,
     error_power=1,
     needs_a_choice=True,
+    is_share=True,
     start=start,
     join=join,
     finish=lambda state: state[2] == state[4],

@@ -1,6 +1,7 @@
 """The table of ops. Each is a pure function: a layer's inputs by position, then its attributes by name.
 
 An op computes in float32 or in the integers that it is given. It never rounds: the evaluation loop does.
+The same function takes NumPy's arrays and CuPy's, so it makes any array of its own with `namespace` or `beside`.
 """
 
 from collections.abc import Callable
@@ -69,3 +70,15 @@ OPS: dict[Op, Callable[..., Any]] = {
 
 # These are also given `types`: the type names of their first input and of each output.
 TYPED = frozenset({Op.ATTENTION, Op.CAST, Op.DYNAMIC_QUANTIZE, Op.FILL, Op.QUANTIZE})
+
+# These always compute on the host: they are rare, or loop in Python, or use what CuPy lacks.
+HOST_ONLY = frozenset(
+    {Op.ASSERTION, Op.CUMULATIVE, Op.FILL, Op.GRID_SAMPLE, Op.LRN, Op.NMS, Op.NON_ZERO, Op.ONE_HOT}
+    | {Op.RAGGED_SOFTMAX, Op.REVERSE_SEQUENCE, Op.SCATTER, Op.TOPK}
+)
+
+# How many of an op's inputs are data. The rest are sizes, axes and zero points, which it reads on the host.
+DATA_INPUTS = {
+    **dict.fromkeys((Op.RESIZE, Op.SHUFFLE, Op.SLICE, Op.SQUEEZE, Op.UNSQUEEZE, Op.GATHER, Op.DYNAMIC_QUANTIZE), 1),
+    **dict.fromkeys((Op.QUANTIZE, Op.DEQUANTIZE, Op.KV_CACHE_UPDATE), 2),
+}

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tensoracle_cli.arrays import Array
+from tensoracle_cli.arrays import Array, namespace
 from tensoracle_cli.ir import rounding
+from tensoracle_cli.oracle.ops.indexing import take
 from tensoracle_cli.oracle.ops.modes import require
 from tensoracle_cli.oracle.ops.reductions import softmax
 
@@ -36,10 +37,11 @@ def attention(
     scores = query @ key.swapaxes(-1, -2)
     queries, keys = scores.shape[-2:]
     ends = keys if key_lengths is None else key_lengths.reshape(-1, 1, 1, 1)
-    allowed = np.arange(keys) < ends
+    arange = namespace(scores).arange
+    allowed = arange(keys) < ends
     if causal_kind != "NONE":
         offset = ends - queries if causal_kind == "LOWER_RIGHT" else 0
-        allowed = allowed & (np.arange(keys) <= np.arange(queries)[:, None] + offset)
+        allowed = allowed & (arange(keys) <= arange(queries)[:, None] + offset)
     if mask is not None and mask.dtype == bool:
         allowed = allowed & mask
     elif mask is not None:
@@ -57,7 +59,9 @@ def rotary_embedding(
     x: Array, cos: Array, sin: Array, positions: Array | None = None, *, interleaved: bool, rotary_embedding_dim: int
 ) -> Array:
     width = rotary_embedding_dim or x.shape[-1]
-    cos, sin = ((table if positions is None else table[positions])[:, None, :, : width // 2] for table in (cos, sin))
+    cos, sin = (
+        (table if positions is None else take(table, positions, 0))[:, None, :, : width // 2] for table in (cos, sin)
+    )
     first, second = (
         (np.s_[..., 0:width:2], np.s_[..., 1:width:2])
         if interleaved

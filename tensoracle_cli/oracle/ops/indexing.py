@@ -2,10 +2,30 @@
 
 import numpy as np
 
-from tensoracle_cli.arrays import Array
+from tensoracle_cli.arrays import Array, beside, is_on_gpu, namespace
 from tensoracle_cli.oracle.ops.modes import along, require
 
 _GATHERED = 1 << 18  # Elements that gather_sum holds at a time.
+_GATHERED_ON_GPU = 1 << 24
+
+
+def _for_indexing(x: Array, indices: Array, axis: int) -> Array:
+    """Indices into one axis of x. CuPy would wrap those that are out of bounds, where NumPy raises."""
+    if not is_on_gpu(x):
+        return indices
+    size = x.shape[axis]
+    for index in (int(indices.min()), int(indices.max())):
+        if not -size <= index < size:
+            raise IndexError(f"index {index} is out of bounds for axis {axis} with size {size}")
+    return beside(x, indices)
+
+
+def _indexed(x: Array, indices: tuple[Array, ...]) -> Array:
+    return x[tuple(_for_indexing(x, each, axis) for axis, each in enumerate(indices))]
+
+
+def take(x: Array, indices: Array, axis: int) -> Array:
+    return x.take(_for_indexing(x, indices, axis), axis)
 
 
 def _with_axis_replaced(indices: Array, axis: int) -> tuple[Array, ...]:
@@ -17,22 +37,22 @@ def _with_axis_replaced(indices: Array, axis: int) -> tuple[Array, ...]:
 def gather(x: Array, indices: Array, *, axis: int, mode: str, num_elementwise_dims: int) -> Array:
     require(mode, "DEFAULT", "ELEMENT", "ND")
     if mode == "ELEMENT":
-        return x[_with_axis_replaced(indices, axis)]
+        return _indexed(x, _with_axis_replaced(indices, axis))
     if mode == "ND":
         batches = np.indices(indices.shape[:-1], sparse=True)[:num_elementwise_dims]
-        return x[(*batches, *np.moveaxis(indices, -1, 0))]
+        return _indexed(x, (*batches, *np.moveaxis(indices, -1, 0)))
     if num_elementwise_dims:
         count = max(len(x), len(indices))
-        return np.stack([x[i % len(x)].take(indices[i % len(indices)], axis - 1) for i in range(count)])
-    return x.take(indices, axis)
+        return np.stack([take(x[i % len(x)], indices[i % len(indices)], axis - 1) for i in range(count)])
+    return take(x, indices, axis)
 
 
 def gather_sum(table: Array, indices: Array) -> Array:
     """`table[indices]` summed over the last axis of `indices`, without ever holding the gathered tensor."""
-    rows = indices.reshape(-1, indices.shape[-1])
-    table = np.ascontiguousarray(table)
-    total = np.empty((len(rows), *table.shape[1:]), table.dtype)
-    step = max(1, _GATHERED // max(1, rows.shape[1] * table[0].size))
+    rows = _for_indexing(table, indices, 0).reshape(-1, indices.shape[-1])
+    table = namespace(table).ascontiguousarray(table)
+    total = namespace(table).empty((len(rows), *table.shape[1:]), table.dtype)
+    step = max(1, (_GATHERED_ON_GPU if is_on_gpu(table) else _GATHERED) // max(1, rows.shape[1] * table[0].size))
     for start in range(0, len(rows), step):
         table.take(rows[start : start + step].T, axis=0).sum(axis=0, out=total[start : start + step])
     return total.reshape(*indices.shape[:-1], *table.shape[1:])

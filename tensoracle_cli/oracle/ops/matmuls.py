@@ -1,6 +1,7 @@
 """Matrix products, through BLAS."""
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -13,8 +14,8 @@ _TERMS_AT_ONCE = 16  # What a tensor core sums exactly before it rounds the tota
 def _product(a: Array, b: Array, sums: str | None) -> Array:
     if sums is None:
         return a @ b
-    total = a[..., :0] @ b[..., :0, :]
-    for start in range(0, a.shape[-1], _TERMS_AT_ONCE):
+    total: Any = 0
+    for start in range(0, max(a.shape[-1], 1), _TERMS_AT_ONCE):
         terms = slice(start, start + _TERMS_AT_ONCE)
         total = round_to(total + a[..., terms] @ b[..., terms, :], sums)
     return total
@@ -28,7 +29,8 @@ def matrix_multiply(a: Array, b: Array, *, op0: str, op1: str, sums: str | None 
         product = _product(rows, b.reshape(b.shape[-2:]), sums).reshape(*a.shape[:-1], b.shape[-1])
     else:
         product = _product(a, b, sums)
-    return product.squeeze(tuple(axis for axis, op in ((-2, op0), (-1, op1)) if op == "VECTOR"))
+    vectors = tuple(axis for axis, op in ((-2, op0), (-1, op1)) if op == "VECTOR")
+    return product.squeeze(vectors) if vectors else product
 
 
 def einsum(*operands: Array, equation: str) -> Array:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from tensoracle_cli.arrays import Array
+from tensoracle_cli.arrays import Array, is_on_gpu
 from tensoracle_cli.oracle.ops.modes import UnknownModeError, along, pick, require
 
 # atanh(erf(x)) / x as a polynomial in x^2, highest power first: a minimax fit on [0, 4]. It gives erf within 1.5e-7.
@@ -23,8 +23,9 @@ _BLOCK = 1 << 15  # Elements that stay in the CPU's cache over the polynomial's 
 
 def erf(x: Array) -> Array:
     flat = np.clip(x, -4.5, 4.5).ravel()
-    for start in range(0, flat.size, _BLOCK):
-        part = flat[start : start + _BLOCK]
+    block = flat.size if is_on_gpu(x) else _BLOCK
+    for start in range(0, flat.size, block):
+        part = flat[start : start + block]
         square = part * part
         total = square * _ERF[0]
         for coefficient in _ERF[1:-1]:

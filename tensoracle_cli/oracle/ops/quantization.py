@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tensoracle_cli.arrays import Array
+from tensoracle_cli.arrays import Array, beside, namespace, on_host
 from tensoracle_cli.dtypes import QUANTIZED_RANGE
 from tensoracle_cli.ir import rounding
+from tensoracle_cli.ir.grids import padded
 from tensoracle_cli.oracle.ops.modes import along
 
 
@@ -18,7 +19,7 @@ def spread(scale: Array, shape: tuple[int, ...], axis: int) -> Array:
         return scale.reshape(along(axis, len(shape)))
     for index, (blocks, size) in enumerate(zip(scale.shape, shape, strict=True)):
         if blocks not in (1, size):
-            scale = np.repeat(scale, -(-size // blocks), index).take(np.arange(size), index)
+            scale = np.repeat(scale, -(-size // blocks), index).take(namespace(scale).arange(size), index)
     return scale
 
 
@@ -42,8 +43,16 @@ def clipped_share(x: Array, scale: Array, axis: int, dtype: str) -> float:
     """The share of values that lie beyond what rounding alone would bring into the type's range."""
     low, high = QUANTIZED_RANGE[dtype]
     slack = 0.5 if dtype.startswith(("int", "uint")) else high / 28
-    ratio = x / spread(scale, x.shape, axis)
-    return np.count_nonzero((ratio < low - slack) | (ratio > high + slack)) / max(x.size, 1)
+    ratio = x / spread(beside(x, on_host(scale)), x.shape, axis)
+    return int(((ratio < low - slack) | (ratio > high + slack)).sum()) / max(x.size, 1)
+
+
+def _block_maxima(magnitudes: Array, axis: int, block: int) -> Array:
+    """The largest value in each block along an axis. The last block may be short."""
+    if block == 1:
+        return magnitudes
+    moved = padded(np.moveaxis(magnitudes, axis, -1), -(-magnitudes.shape[axis] // block) * block)
+    return np.moveaxis(moved.reshape(*moved.shape[:-1], moved.shape[-1] // block, block).max(-1), -1, axis)
 
 
 def dynamic_quantize(
@@ -60,7 +69,7 @@ def dynamic_quantize(
     blocks = block_shape or [block_size if other == axis % x.ndim else 1 for other in range(x.ndim)]
     peaks = np.abs(x)
     for index, block in enumerate(blocks):
-        peaks = np.maximum.reduceat(peaks, np.arange(0, x.shape[index], block if block > 0 else x.shape[index]), index)
+        peaks = _block_maxima(peaks, index, block if block > 0 else x.shape[index])
     unit = np.float32(1 if outer is None else outer.item())
     scales = peaks / QUANTIZED_RANGE[code_type][1] / unit
     if scale_type == "float8_e8m0fnu":

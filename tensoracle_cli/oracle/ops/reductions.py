@@ -14,6 +14,15 @@ def _ends(x: Array) -> tuple[float, float]:
     return (-np.inf, np.inf) if x.dtype.kind == "f" else (False, True)
 
 
+def _max(x: Array, axes: tuple[int, ...]) -> Array:
+    """CuPy has no `initial`, and is given no empty array."""
+    return x.max(axes, keepdims=True) if x.size else x.max(axes, keepdims=True, initial=_ends(x)[0])
+
+
+def _min(x: Array, axes: tuple[int, ...]) -> Array:
+    return x.min(axes, keepdims=True) if x.size else x.min(axes, keepdims=True, initial=_ends(x)[1])
+
+
 def _sum(x: Array, axes: tuple[int, ...]) -> Array:
     """NumPy sums in pairs only along contiguous memory; in any other direction float32 would drift."""
     trailing = x.flags.c_contiguous and axes == tuple(range(x.ndim - len(axes), x.ndim))
@@ -30,8 +39,8 @@ _REDUCE: dict[str, Callable[[Array, tuple[int, ...]], Array]] = {
     "SUM": _sum,
     "AVG": _mean,
     "PROD": lambda x, axes: x.prod(axes, keepdims=True),
-    "MAX": lambda x, axes: x.max(axes, keepdims=True, initial=_ends(x)[0]),
-    "MIN": lambda x, axes: x.min(axes, keepdims=True, initial=_ends(x)[1]),
+    "MAX": _max,
+    "MIN": _min,
 }
 
 
@@ -41,7 +50,7 @@ def reduce(x: Array, *, op: str, axes: int, keep_dims: bool) -> Array:
 
 
 def softmax(x: Array, *, axes: int) -> Array:
-    weights = x - x.max(axes_of(axes), keepdims=True, initial=-np.inf)
+    weights = x - _max(x, axes_of(axes))
     np.exp(weights, out=weights)
     weights /= _sum(weights, axes_of(axes))
     return weights

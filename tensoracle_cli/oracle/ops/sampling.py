@@ -7,7 +7,7 @@ from functools import reduce
 
 import numpy as np
 
-from tensoracle_cli.arrays import Array
+from tensoracle_cli.arrays import Array, beside
 from tensoracle_cli.oracle.ops.modes import along, pick, require
 
 Taps = list[tuple[Array, Array]]  # Integer positions, each with its weight.
@@ -45,6 +45,10 @@ def _sources(size: int, new: int, transformation: str, single_pixel: str) -> Arr
     return at * size / new if transformation == "ASYMMETRIC" else (at + 0.5) * size / new - 0.5
 
 
+def _nearest_inside(x: Array, positions: Array, axis: int) -> Array:
+    return x.take(beside(x, positions.clip(0, x.shape[axis] - 1)), axis)
+
+
 def resize(
     x: Array,
     sizes: Array | None = None,
@@ -68,12 +72,13 @@ def resize(
         at = _sources(size, new, coordinate_transformation, selector_for_single_pixel)
         taps = _taps(at, resize_mode, pick(_NEAREST, nearest_rounding), cubic_coeff)
         if resize_mode == "NEAREST":
-            x = x.take(taps[0][0], axis, mode="clip")
+            x = _nearest_inside(x, taps[0][0], axis)
             continue
         if exclude_outside:
             taps = [(index, weight * ((index >= 0) & (index < size))) for index, weight in taps]
         total = sum(weight for _, weight in taps)
-        terms = (x.take(i, axis, mode="clip") * np.float32(w / total).reshape(along(axis, x.ndim)) for i, w in taps)
+        factors = (beside(x, (weight / total).astype(np.float32).reshape(along(axis, x.ndim))) for _, weight in taps)
+        terms = (_nearest_inside(x, index, axis) * factor for (index, _), factor in zip(taps, factors, strict=True))
         x = reduce(np.add, terms)
     return x
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tensoracle_cli.arrays import Array
+from tensoracle_cli.arrays import Array, beside, namespace
 from tensoracle_cli.dtypes import is_float
 from tensoracle_cli.oracle.ops.modes import along, require
 
@@ -118,8 +118,11 @@ def _sample(x: Array, axis: int, positions: Array, mode: str, filler: Array | No
     if mode == "STRICT_BOUNDS" and outside.any():
         raise IndexError(f"the slice reaches {positions[outside][0]} on axis {axis}, whose size is {size}")
     if mode == "FILL":
-        end = np.full((*x.shape[:axis], 1, *x.shape[axis + 1 :]), 0 if filler is None else filler.item(), x.dtype)
-        return np.concatenate([x, end], axis).take(np.where(outside, size, positions), axis)
+        end = namespace(x).full(
+            (*x.shape[:axis], 1, *x.shape[axis + 1 :]), 0 if filler is None else filler.item(), x.dtype
+        )
+        return np.concatenate([x, end], axis).take(beside(x, np.where(outside, size, positions)), axis)
     if mode == "REFLECT":
         positions = size - 1 - np.abs(positions % max(2 * size - 2, 1) - (size - 1))
-    return x.take(positions, axis, mode="wrap" if mode == "WRAP" else "clip")
+    positions = positions % max(size, 1) if mode == "WRAP" else positions.clip(0, size - 1)
+    return x.take(beside(x, positions), axis)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tensoracle_cli.arrays import Array
+from tensoracle_cli.arrays import Array, namespace
 from tensoracle_cli.oracle.ops.modes import along, require
 
 Dims = Sequence[int]
@@ -56,7 +56,7 @@ def _padded(x: Array, pads: Pads, value: float = 0) -> Array:
 
 def _windows(x: Array, spans: Dims, stride: Dims, dilation: Dims) -> Array:
     """A view of shape (..., *positions, *kernel)."""
-    view = np.lib.stride_tricks.sliding_window_view(x, tuple(spans), axis=tuple(range(-len(spans), 0)))
+    view = namespace(x).lib.stride_tricks.sliding_window_view(x, tuple(spans), axis=tuple(range(-len(spans), 0)))
     return _trailing(view, (slice(None, None, step) for step in (*stride, *dilation)))
 
 
@@ -87,7 +87,7 @@ def unfolded(
     around = {"pre_padding": pre_padding, "post_padding": post_padding, "stride_nd": stride_nd}
     pads = _pads(x.shape[2:], spans, padding_mode=padding_mode, **around)
     patches = _windows(_padded(x, pads), spans, stride_nd, dilation_nd)
-    return np.moveaxis(patches, range(2, 2 + rank), range(-rank, 0))
+    return np.moveaxis(patches, tuple(range(2, 2 + rank)), tuple(range(-rank, 0)))
 
 
 def convolution(
@@ -105,9 +105,9 @@ def convolution(
     images = unfolded(x, **window)
     positions = images.shape[-rank:]
     matrix = _either(weights, kernel).reshape(num_groups, num_output_maps // num_groups, -1)
-    y = np.empty((len(images), *matrix.shape[:2], math.prod(positions)), np.float32)
+    y = namespace(x).empty((len(images), *matrix.shape[:2], math.prod(positions)), np.float32)
     for image, result in zip(images, y, strict=True):  # One image at a time bounds the unfolded copy.
-        np.matmul(matrix, image.reshape(num_groups, matrix.shape[2], -1), out=result)
+        result[...] = matrix @ image.reshape(num_groups, matrix.shape[2], -1)
     y = _with_bias(y.reshape(len(y), num_output_maps, *positions), _either(offsets, bias))
     return y.reshape(*x.shape[: -rank - 1], *y.shape[1:])
 
@@ -134,7 +134,7 @@ def deconvolution(
     taps = _either(weights, kernel).reshape(num_groups, channels // num_groups, -1, *kernel_size_nd)
     grouped = x.reshape(count, num_groups, channels // num_groups, math.prod(sizes))
     full = [(size - 1) * stride + span for size, stride, span in zip(sizes, stride_nd, spans, strict=True)]
-    y = np.zeros((count, num_output_maps, *full), np.float32)
+    y = namespace(x).zeros((count, num_output_maps, *full), np.float32)
     for tap in np.ndindex(*kernel_size_nd):
         reach = zip(tap, dilation_nd, sizes, stride_nd, strict=True)
         where = (slice(at * gap, at * gap + (size - 1) * stride + 1, stride) for at, gap, size, stride in reach)
@@ -165,6 +165,6 @@ def pooling(
     x = x.astype(np.float32, copy=False)
     if type == "MAX":
         return pool(x, np.maximum, -np.inf)
-    count = pool(np.ones(sizes, np.float32), np.add, 0 if average_count_excludes_padding else 1)
+    count = pool(namespace(x).ones(sizes, np.float32), np.add, 0 if average_count_excludes_padding else 1)
     mean = pool(x, np.add, 0) / count
     return mean if type == "AVERAGE" else (1 - blend_factor) * pool(x, np.maximum, -np.inf) + blend_factor * mean

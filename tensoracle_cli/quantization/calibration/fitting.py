@@ -1,15 +1,18 @@
 """Fitting to one format the products that read one activation. They share its smoothing and its scale."""
 
+import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
 
-from tensoracle_cli.arrays import Array
+from tensoracle_cli.arrays import Array, beside, is_on_gpu, namespace, on_host, sum_of_squares
 from tensoracle_cli.dtypes import largest_code
 from tensoracle_cli.ir import grids
 from tensoracle_cli.ir.precision import Calibration, Format
 from tensoracle_cli.ir.rounding import quantize, round_to, scale_for
+from tensoracle_cli.oracle.backend import CPU, Backend
 from tensoracle_cli.quantization.calibration import gptq, smoothing
 from tensoracle_cli.quantization.calibration.statistics import Statistics
 from tensoracle_cli.quantization.fitted import Rounded
@@ -40,13 +43,29 @@ def input_scale(format: Format, peak: float) -> Array:
     return scale_for(np.array([peak / over]), format.codes or "")
 
 
-def fit(format: Format, layers: Sequence[Array], seen: Statistics, peak: float, *, are_matmuls: bool) -> list[Fit]:
+def fit(
+    format: Format, layers: Sequence[Array], seen: Statistics, peak: float, *, are_matmuls: bool, backend: Backend
+) -> list[Fit]:
     """`layers` has each one's weights, N x K. `peak` is the largest magnitude in their input."""
-    plain = _Trial(format, seen, peak, None, are_matmuls)
-    if len(seen.held_out) < _FEWEST_JUDGES:
-        return [Fit(plain.nearest(weights), None, peak, None, False, None, None) for weights in layers]
+    if backend is not CPU:
+        with suppress(MemoryError):
+            moved = list(map(backend.put, layers))
+            if all(map(is_on_gpu, moved)):
+                return _fit(format, moved, seen, peak, are_matmuls, backend)
+        moved = []
+        backend.fell_back(f"the fit of weights with {layers[0].shape[1]} input channels")
+    return _fit(format, layers, Statistics.of(seen.arrays()), peak, are_matmuls, CPU)
+
+
+def _fit(
+    format: Format, layers: Sequence[Array], seen: Statistics, peak: float, are_matmuls: bool, backend: Backend
+) -> list[Fit]:
+    held_out = beside(layers[0], seen.held_out)
+    plain = _Trial(format, held_out, peak, None, are_matmuls, backend)
+    if len(held_out) < _FEWEST_JUDGES:
+        return [Fit(_on_host(plain.nearest(weights)), None, peak, None, False, None, None) for weights in layers]
     judged = [weights[_judged(weights)] for weights in layers]
-    exact = [seen.held_out @ weights.T for weights in judged]
+    exact = [held_out @ weights.T for weights in judged]
 
     def errors_of(trial: _Trial) -> Array:
         return np.array([trial.error(trial.nearest(weights), y) for weights, y in zip(judged, exact, strict=True)])
@@ -56,13 +75,13 @@ def fit(format: Format, layers: Sequence[Array], seen: Statistics, peak: float, 
     errors = errors_of(plain)
     plain_errors = errors
     to_beat = _WORTH_SMOOTHING * np.linalg.norm(errors)
-    weight_peaks = np.max([np.abs(weights).max(0) for weights in layers], axis=0)
+    weight_peaks = np.max([on_host(np.abs(weights).max(0)) for weights in layers], axis=0)
     # Smoothing brings every loud channel up to a stored scale's limit. From few rows, other data would be clipped.
     knows_peaks = format.calibration is not Calibration.NEEDED or seen.count >= len(seen.peaks)
     exponents = smoothing.EXPONENTS if format.smooths and are_matmuls and knows_peaks else ()
     for tried in exponents:
         factors = smoothing.factors_for(seen.peaks, weight_peaks, tried)
-        other = _Trial(format, seen, float((seen.peaks * factors).max()), factors, are_matmuls)
+        other = _Trial(format, held_out, float((seen.peaks * factors).max()), factors, are_matmuls, backend)
         found = errors_of(other)
         if np.linalg.norm(found) < to_beat and (found <= plain_errors).all():
             trial = other
@@ -72,13 +91,17 @@ def fit(format: Format, layers: Sequence[Array], seen: Statistics, peak: float, 
 
     fits = []
     for weights, rounded, y, nearest, before in zip(
-        layers, trial.compensated(layers), exact, errors, plain_errors, strict=True
+        layers, trial.compensated(layers, seen.hessian), exact, errors, plain_errors, strict=True
     ):
         error = trial.error(Rounded(*(part[_judged(weights)] for part in rounded)), y)
         gains = bool(error < nearest)
         rounded, error = (rounded, error) if gains else (trial.nearest(weights), nearest)
-        fits.append(Fit(rounded, trial.factors, trial.peak, exponent, gains, float(before), float(error)))
+        fits.append(Fit(_on_host(rounded), trial.factors, trial.peak, exponent, gains, float(before), float(error)))
     return fits
+
+
+def _on_host(rounded: Rounded) -> Rounded:
+    return Rounded(*(on_host(namespace(part).ascontiguousarray(part)) for part in rounded))
 
 
 def _judged(weights: Array) -> slice:
@@ -88,24 +111,26 @@ def _judged(weights: Array) -> slice:
 class _Trial:
     """The format under one choice of factors. Its methods take the weights as the user wrote them."""
 
-    def __init__(self, format: Format, seen: Statistics, peak: float, factors: Array | None, has_rows: bool) -> None:
+    def __init__(
+        self, format: Format, rows: Array, peak: float, factors: Array | None, has_rows: bool, backend: Backend
+    ) -> None:
+        """`rows` are those that were held out."""
         self.factors = factors
         self.peak = peak
+        self._factors = None if factors is None else beside(rows, factors)
         self._format = format
         self._codes = format.codes or ""
-        self._seen = seen
-        self._depth = format.padded(len(seen.peaks))
-        x = seen.held_out if factors is None else seen.held_out * factors
+        self._depth = format.padded(rows.shape[1])
+        x = grids.padded(rows if self._factors is None else rows * self._factors, self._depth)
         scale = None if format.calibration is Calibration.NONE else input_scale(format, peak).item()
-        self._x = rounded_input(grids.padded(x, self._depth), format, scale, has_rows=has_rows)
+        self._x = rounded_input(x, format, scale, has_rows=has_rows, backend=backend)
 
     def error(self, rounded: Rounded, exact: Array) -> float:
         found = self._x @ grids.over_blocks(rounded.codes, rounded.scales, np.multiply).T
-        wrong, size = (np.linalg.norm(each.astype(np.float64)) for each in (found - exact, exact))
-        return float(wrong / (size or 1))
+        return math.sqrt(sum_of_squares(found - exact)) / (math.sqrt(sum_of_squares(exact)) or 1)
 
     def _smoothed(self, weights: Array) -> Array:
-        return grids.padded(weights if self.factors is None else weights / self.factors, self._depth)
+        return grids.padded(weights if self._factors is None else weights / self._factors, self._depth)
 
     def _scales(self, weights: Array, shrinks: Sequence[float] = (1.0,)) -> list[Array]:
         """The weights' scales under each shrink. bf16 holds them, so the codes mean the same in any float."""
@@ -122,12 +147,11 @@ class _Trial:
         (scales,) = self._scales(weights)
         return Rounded(quantize(grids.over_blocks(weights, scales, np.divide), self._codes), scales)
 
-    def compensated(self, layers: Sequence[Array]) -> list[Rounded]:
-        hessian = np.pad(
-            self._seen.hessian, (0, self._depth - len(self._seen.hessian))
-        )  # A copy, for all that follows.
-        if self.factors is not None:
-            hessian *= (factors := grids.padded(self.factors, self._depth))
+    def compensated(self, layers: Sequence[Array], hessian: Array) -> list[Rounded]:
+        hessian = np.pad(beside(layers[0], hessian), (0, self._depth - len(hessian)))  # A copy, to work in.
+        if self._factors is not None:
+            factors = grids.padded(self._factors, self._depth)
+            hessian *= factors
             hessian *= factors[:, None]
         if gptq.damped(hessian) is None:
             return list(map(self.nearest, layers))
@@ -135,5 +159,5 @@ class _Trial:
         scales, *shrunk = self._scales(weights, _SHRINKS)
         scales = gptq.best_scales(weights, [scales, *shrunk], hessian, self._codes) if shrunk else scales
         codes = gptq.compensated_codes(weights, scales, *gptq.factored(hessian), self._codes)
-        starts = np.cumsum([len(each) for each in layers[:-1]], dtype=int)
+        starts = np.cumsum([len(each) for each in layers[:-1]], dtype=int).tolist()
         return list(map(Rounded, np.split(codes, starts), np.split(scales, starts)))

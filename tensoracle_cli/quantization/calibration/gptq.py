@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tensoracle_cli.arrays import Array, carrier
+from tensoracle_cli.arrays import Array, beside, carrier, is_on_gpu, namespace, on_host
 from tensoracle_cli.ir.grids import over_blocks, row_runs
 from tensoracle_cli.ir.rounding import quantize
+from tensoracle_cli.process import progress
 
 _DAMPING = 0.1  # Of the mean diagonal. It also makes the matrix definite, however few the rows were.
 _COLUMNS_AT_ONCE = 64
@@ -15,11 +16,12 @@ _FACTORED_AT_ONCE = 256
 
 def damped(hessian: Array) -> Array | None:
     """X^T X with a mean diagonal near 1, in place. None where the data was all zeros, or too large to square."""
-    mean = np.diag(hessian).mean(dtype=np.float64)
+    mean = on_host(np.diag(hessian)).mean(dtype=np.float64)
     if not np.finfo(np.float32).tiny < mean < np.inf:
         return None
     hessian /= np.float32(mean)
-    hessian[np.diag_indices_from(hessian)] += _DAMPING
+    diagonal = namespace(hessian).arange(len(hessian))
+    hessian[diagonal, diagonal] += _DAMPING
     return hessian
 
 
@@ -28,7 +30,8 @@ def best_scales(weights: Array, candidates: Sequence[Array], hessian: Array, dty
     blocks = candidates[0].shape[1]
     size = weights.shape[1] // blocks
     best = np.empty_like(candidates[0])
-    own = hessian.reshape(blocks, size, blocks, size)[range(blocks), :, range(blocks)]
+    each = namespace(hessian).arange(blocks)
+    own = hessian.reshape(blocks, size, blocks, size)[each, :, each]
 
     def damage(some: Array, scales: Array) -> Array:
         rounded = over_blocks(quantize(over_blocks(some, scales, np.divide), dtype), scales, np.multiply)
@@ -36,8 +39,9 @@ def best_scales(weights: Array, candidates: Sequence[Array], hessian: Array, dty
         return np.einsum("bni,bni->nb", errors @ own, errors)
 
     for rows in row_runs(weights):
-        tried = [scales[rows] for scales in candidates]
-        best[rows] = np.choose(np.argmin([damage(weights[rows], scales) for scales in tried], axis=0), tried)
+        tried = np.stack([scales[rows] for scales in candidates])
+        least = np.stack([damage(weights[rows], scales) for scales in tried]).argmin(0)
+        best[rows] = np.take_along_axis(tried, least[None], 0)[0]
     return best
 
 
@@ -48,13 +52,13 @@ def factored(hessian: Array) -> tuple[Array, Array]:
     near to zero as the codes allow. That is GPTQ's result, with one factorization and no inverse. It is done in
     blocks and in place, since NumPy's own would hold the whole matrix three times in float64.
     """
-    order = np.argsort(-np.diag(hessian), kind="stable")
+    order = beside(hessian, np.argsort(-on_host(np.diag(hessian)), kind="stable"))
     _permute(hessian, order)
     for stop in range(len(order), 0, -_FACTORED_AT_ONCE):
         some = slice(max(0, stop - _FACTORED_AT_ONCE), stop)  # These rows of U^T.
         rows = hessian[some, :stop] - hessian[stop:, some].T @ hessian[stop:, :stop]
-        upper = np.linalg.cholesky(rows[::-1, some][:, ::-1].astype(np.float64))[::-1, ::-1]
-        hessian[some, :stop] = np.linalg.inv(upper).astype(np.float32) @ rows
+        upper = np.linalg.cholesky(on_host(rows[:, some])[::-1, ::-1].astype(np.float64))[::-1, ::-1]
+        hessian[some, :stop] = beside(rows, np.linalg.inv(upper).astype(np.float32)) @ rows
     hessian /= np.diag(hessian).copy()[:, None]
     return order, hessian
 
@@ -68,14 +72,29 @@ def _permute(matrix: Array, order: Array) -> None:
 
 def compensated_codes(weights: Array, scales: Array, order: Array, shares: Array, dtype: str) -> Array:
     """Round the weights so that each column makes up for the errors of those that were rounded before it."""
-    steps = np.ascontiguousarray(scales.T)
+    xp = namespace(weights)
+    steps = xp.ascontiguousarray(scales.T)
     block = len(order) // scales.shape[1]
-    errors = weights.T[order]  # Each row is a column of weights until it has been rounded.
-    codes = np.empty(errors.shape, carrier(dtype))
-    for start in range(0, len(order), _COLUMNS_AT_ONCE):
+    errors = xp.ascontiguousarray(weights.T[order])  # Each row is a column of weights until it has been rounded.
+    codes = xp.empty(errors.shape, carrier(dtype))
+    starts = range(0, len(order), _COLUMNS_AT_ONCE)
+    for start in progress.counted("rounding weights", starts, len(starts), has_bar=False):
         some = slice(start, start + _COLUMNS_AT_ONCE)
-        for k, target in enumerate(errors[some] + shares[some, :start] @ errors[:start], start):
-            step = steps[order[k] // block]
-            codes[order[k]] = rounded = quantize((target + shares[k, start:k] @ errors[start:k]) / step, dtype)
-            errors[k] -= rounded * step
+        targets = errors[some] + shares[some, :start] @ errors[:start]
+        codes[order[some]] = _round_in_turn(
+            targets, errors[some], steps[order[some] // block], shares[some, some], dtype
+        )
     return codes.T
+
+
+def _round_in_turn(targets: Array, errors: Array, steps: Array, shares: Array, dtype: str) -> Array:
+    """The codes of a few columns, each a row here. `errors` comes with their weights, and is left with their errors."""
+    if is_on_gpu(targets):
+        from tensoracle_cli import gpu_arrays
+
+        return gpu_arrays.round_in_turn(targets, errors, steps, shares, dtype).astype(carrier(dtype))
+    codes = np.empty(targets.shape, carrier(dtype))
+    for k, (target, step) in enumerate(zip(targets, steps, strict=True)):
+        codes[k] = quantize((target + shares[k, :k] @ errors[:k]) / step, dtype)
+        errors[k] -= codes[k] * step
+    return codes

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tensoracle_cli.arrays import Array
+from tensoracle_cli.arrays import Array, largest_magnitude, on_host
 from tensoracle_cli.dtypes import is_float, largest_code
 
 # A bin is the top 16 bits of a float32: 128 bins to an octave. The edges never move, so batches need no second pass.
@@ -14,21 +14,22 @@ def _edges(bins: Array) -> Array:
 
 
 class Magnitudes:
-    def __init__(self) -> None:
+    def __init__(self, *, has_histogram: bool) -> None:
+        """The method `max` needs no histogram."""
         self.peak = 0.0
-        self._counts = np.zeros(_BINS, np.int64)
+        self.counts = np.zeros(_BINS if has_histogram else 0, np.int64)
 
     def add(self, x: Array) -> None:
         """The values are finite float32."""
-        magnitudes = np.abs(x).ravel()
-        self.peak = max(self.peak, float(magnitudes.max(initial=0)))
-        self._counts += np.bincount(magnitudes.view(np.uint32) >> 16, minlength=_BINS)
+        self.peak = max(self.peak, largest_magnitude(x))
+        if self.counts.size and x.size:
+            self.counts += on_host(np.bincount(np.abs(x).ravel().view(np.int32) >> 16, minlength=_BINS))
 
     def limit(self, codes: str, method: str, percentile: float) -> float:
         if method == "max" or not self.peak:
             return self.peak
-        bins = np.flatnonzero(self._counts)
-        counts = self._counts[bins]
+        bins = np.flatnonzero(self.counts)
+        counts = self.counts[bins]
         tops = np.minimum(_edges(bins + 1), self.peak)
         if method == "percentile":
             found = np.searchsorted(counts.cumsum(), counts.sum() * (percentile / 100))

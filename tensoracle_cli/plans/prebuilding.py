@@ -1,0 +1,114 @@
+"""Building plans side by side. Each is `tensoracle run` in a process of its own, which fills the cache.
+
+That also compiles the plan's kernels for the samples' shapes. It only saves time: whoever wants a plan then asks the
+cache for it as ever, and builds it, or meets its error, if it is not there.
+"""
+
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Self
+
+from tensoracle_cli.arrays import Array
+from tensoracle_cli.engine import cuda
+from tensoracle_cli.files import write_whole
+from tensoracle_cli.model import memory_estimate
+from tensoracle_cli.model.config import BuildConfig
+from tensoracle_cli.model.config_file import config_text
+from tensoracle_cli.model.model import LoadedModel
+from tensoracle_cli.plans.cached import PlanCache
+from tensoracle_cli.plans.requests import request_for
+from tensoracle_cli.process import progress
+from tensoracle_cli.tensors.write import write_tensors
+
+_MOST_SHAPES = 16
+_PROCESS_BYTES = 2 << 30  # Beside its weights, on the host and on the GPU alike.
+_POLL_SECONDS = 0.05
+
+
+def most_builders(model: LoadedModel, weight_bytes: int) -> int:
+    """How many builds the cores and half of the memory allow at once. The command itself needs the other half."""
+    if model.target.gpu is None:
+        return 0
+    by_host = memory_estimate.memory_bytes() // 2 // (memory_estimate.COPIES_IN_A_BUILD * weight_bytes + _PROCESS_BYTES)
+    by_gpu = cuda.free_bytes(model.target.gpu) // 2 // (weight_bytes + _PROCESS_BYTES)
+    return min((os.cpu_count() or 1) // 2, by_host, by_gpu)
+
+
+class Prebuilder:
+    def __init__(self, model: LoadedModel, plans: PlanCache, folder: Path, builders: int) -> None:
+        """It keeps its files in `folder`. With no builders it does nothing."""
+        self._model = model
+        self._plans = plans
+        self._folder = folder
+        self._builders = builders
+        self._queued: dict[str, list[str]] = {}  # Commands, by the name of their precision.
+        self._running: dict[str, subprocess.Popen[bytes]] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def submit(self, config: BuildConfig, batches: Iterable[Mapping[str, Array]]) -> bool:
+        """Have a plan built, and run on these batches. False where there is no need, or no builder."""
+        source = self._model.source
+        request = request_for(source, self._model.target, config, self._model.samples)
+        if not self._builders or self._plans.has_shortcut(request):
+            return False
+        name = str(config.precision)
+        folder = self._folder / str(len(list(self._folder.glob("*"))))
+        (folder / "samples").mkdir(parents=True)
+        shapes: set[object] = set()
+        for batch in batches:
+            shape = tuple(array.shape for array in batch.values())
+            if shape not in shapes and len(shapes) < _MOST_SHAPES:
+                write_tensors(folder / "samples" / f"{len(shapes):02}.npz", batch)
+                shapes.add(shape)
+        write_whole(folder / "config.toml", config_text(source, config, folder).encode())
+        words = ["--config", folder / "config.toml", "--samples", folder / "samples", "--output", folder / "outputs"]
+        words += ["--device", "gpu", "--", source.path, *source.weights]
+        self._queued[name] = [sys.executable, "-P", "-m", "tensoracle_cli", "run", *map(str, words)]
+        self._poll()
+        return True
+
+    def wait(self, name: str | None = None) -> None:
+        """Wait for the plan of one precision, or else for all."""
+
+        def left() -> list[str]:
+            return [each for each in (*self._running, *self._queued) if name in (None, each)]
+
+        total = len(left())
+        report = progress.watchers().count
+        try:
+            while count := len(left()):
+                report("building side by side", total - count, total)
+                time.sleep(_POLL_SECONDS)
+                self._poll()
+        finally:
+            report("building side by side", total, total)
+
+    def stop(self) -> None:
+        self._queued.clear()
+        for process in self._running.values():
+            process.terminate()
+        for process in self._running.values():
+            process.wait()
+        self._running.clear()
+
+    def _poll(self) -> None:
+        for name, process in list(self._running.items()):
+            if process.poll() is not None:
+                del self._running[name]
+                self._plans.listener.debug(f"the side build of {name} ended with code {process.returncode}")
+        while self._queued and len(self._running) < self._builders:
+            name = next(iter(self._queued))
+            environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}  # So that it runs this very code.
+            nowhere = subprocess.DEVNULL
+            self._running[name] = subprocess.Popen(
+                self._queued.pop(name), env=environment, stdin=nowhere, stdout=nowhere, stderr=nowhere
+            )

@@ -1,0 +1,199 @@
+"""Judging and timing candidates. Their outputs come from their engines where there is a GPU, or else the oracle."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cached_property
+
+from tensoracle_cli.arrays import Array
+from tensoracle_cli.engine.building import require_buildable
+from tensoracle_cli.engine.device import Device
+from tensoracle_cli.errors import ExecutionError
+from tensoracle_cli.evaluation.judging import Judge
+from tensoracle_cli.evaluation.reference import Fp32Reference
+from tensoracle_cli.evaluation.timing import Timer, median_in_turns, timer_for
+from tensoracle_cli.ir.precision import FP32
+from tensoracle_cli.metrics.limits import Limits
+from tensoracle_cli.metrics.verdict import overall
+from tensoracle_cli.model.config import BuildConfig
+from tensoracle_cli.model.memory_estimate import weight_bytes
+from tensoracle_cli.model.variant import Variant
+from tensoracle_cli.search.candidates import ROUNDING, Candidate
+from tensoracle_cli.search.policies import Judgement
+from tensoracle_cli.search.widening import Split
+
+MARGIN = 0.8  # Of the limits. A candidate within this has room to spare.
+_FIRST_PART = 4  # One that misses by this many times on this part of the samples cannot pass on them all.
+_FINAL_ROUNDS = 5
+
+
+class Examiner:
+    def __init__(self, split: Split, limits: Limits, device: Device) -> None:
+        assert split.held_out
+        self.on_gpu = device.kind == "gpu"
+        self._whole = split.whole
+        self._seen = split.seen
+        self._held_out = split.held_out
+        self._limits = limits
+        self._device = device
+        self._variant: tuple[BuildConfig, Variant] | None = None
+        self._loaded: dict[Candidate, Timer] = {}
+
+    @cached_property
+    def largest_batch(self) -> dict[str, Array]:
+        return max(self._whole.batches(), key=lambda batch: sum(array.size for array in batch.values()))
+
+    def variant(self, candidate: Candidate) -> Variant:
+        """Only the last one is kept, as each holds its own quantized weights."""
+        if self._variant is None or self._variant[0] is not candidate.config:
+            self.free()
+            self._variant = candidate.config, self._whole.variant(candidate.config)
+        return self._variant[1]
+
+    def free(self) -> None:
+        self._variant = None
+
+    def describe(self, candidate: Candidate) -> None:
+        """Fill in its shares and size. Raises where it could not be built."""
+        variant = self.variant(candidate)
+        target = self._whole.model.target
+        candidate.shares = self._whole.model.shares(variant)
+        candidate.weight_bytes = weight_bytes(variant.graph)
+        target.require(variant.needs)
+        require_buildable(variant.graph, target)
+
+    def judge_on_one_sample(self, candidate: Candidate) -> None:
+        """The least on which fp32 can be the result."""
+        one = self._held_out.on_samples([0])
+        self.describe(candidate)
+        with self.loaded(candidate):
+            self._record(candidate, one)
+        if candidate.passed and self.on_gpu:
+            self._hold_to_the_oracle(candidate, one)
+
+    def judge(self, candidate: Candidate) -> None:
+        """Judge it on the held-out samples, or on the first of them if it is far out on those."""
+        self.describe(candidate)
+        count = len(self._held_out.numbers)
+        with self.loaded(candidate):
+            if count >= _FIRST_PART:
+                first = self._held_out.on_samples(range(math.ceil(count / _FIRST_PART)))
+                if self._is_beyond(candidate, first, _FIRST_PART):
+                    self._record(candidate, first)
+                    return
+            self._record(candidate, self._held_out)
+
+    def misses_by(self, candidate: Candidate, factor: float) -> bool:
+        """Whether its errors surely are over this many times the limits, on the samples that it has been judged on."""
+        return self._is_beyond(candidate, self._held_out.on_samples(range(candidate.samples_judged)), factor)
+
+    def confirm(self, candidate: Candidate) -> None:
+        """Judge one that has passed on the other samples too, and hold its engine to the oracle."""
+        with self.loaded(candidate):
+            has_margin = self._judgement(candidate, self._seen, self._limits.tightened(MARGIN)).passed
+            passed = has_margin or self._judgement(candidate, self._seen, self._limits).passed
+        if not passed:
+            candidate.fail("it meets the limits on the held-out samples, and misses them on the others")
+        elif self.on_gpu:
+            self._hold_to_the_oracle(candidate, self._for_the_oracle(candidate))
+            if candidate.passed and self._whole.backend.kind == "gpu":
+                self._look_for_overflow(candidate)
+        candidate.has_margin = has_margin
+        candidate.is_confirmed = bool(candidate.passed)
+
+    def time(self, candidate: Candidate) -> None:
+        """Nothing else may be using the GPU."""
+        with self.loaded(candidate):
+            (candidate.gpu_ms,) = median_in_turns([self._loaded[candidate]], 1)
+
+    def time_in_turns(self, candidates: Sequence[Candidate]) -> None:
+        """Time them again side by side, so that a drift in the GPU's speed touches all alike."""
+        with ExitStack() as stack, suppress(ExecutionError):  # If they do not fit together, the first times stand.
+            for candidate in candidates:
+                stack.enter_context(self.loaded(candidate))
+            times = median_in_turns([self._loaded[each] for each in candidates], _FINAL_ROUNDS)
+            for candidate, milliseconds in zip(candidates, times, strict=True):
+                candidate.gpu_ms = milliseconds
+
+    @contextmanager
+    def loaded(self, candidate: Candidate) -> Iterator[None]:
+        """Have its engine on the GPU for the length of the block, if there is a GPU."""
+        if not self.on_gpu or candidate in self._loaded:
+            yield
+            return
+        self._whole.backend.release()
+        built = self._whole.plan_of(self.variant(candidate))
+        with timer_for(built, self._whole.model.target, self.largest_batch) as timer:
+            self._loaded[candidate] = timer
+            del built  # The plan's bytes.
+            try:
+                yield
+            finally:
+                del self._loaded[candidate]
+
+    def _record(self, candidate: Candidate, samples: Fp32Reference) -> None:
+        passed, verdicts = self._judgement(candidate, samples, self._limits)
+        if self.on_gpu:
+            candidate.measured = verdicts
+        else:
+            candidate.verdicts = verdicts
+        candidate.samples_judged = len(samples.numbers)
+        candidate.passed = passed
+        candidate.reason = None if passed else "it misses the limits"
+
+    def _is_beyond(self, candidate: Candidate, samples: Fp32Reference, factor: float) -> bool:
+        verdicts = self._judgement(candidate, samples, self._limits.tightened(factor)).verdicts
+        return any(len(verdict.problems) > len(verdict.doubts) for verdict in verdicts.values())
+
+    def _judgement(self, candidate: Candidate, samples: Fp32Reference, limits: Limits) -> Judgement:
+        """Each sample's outputs are computed once, whatever limits they are then judged by."""
+        reference = samples.outputs
+        is_fp32 = candidate.precision == FP32
+        store = samples.store if is_fp32 and not self.on_gpu else candidate.outputs
+        if lacking := samples.lacking_in(store):
+            for number, outputs in zip(lacking.numbers, self._run(candidate, lacking), strict=True):
+                store.add(number, outputs)
+        found = store.of(samples.numbers)
+        verdicts = samples.tally(found, reference, limits, candidate.precision)
+        passed = overall(verdict.passed for verdict in verdicts.values())
+        if is_fp32:  # It needs no limit of its own, only finite outputs.
+            passed = passed is not False
+        elif passed and candidate.has_overflowed:
+            graph = self.variant(candidate).graph
+            passed = not samples.overflow_matters(graph, ROUNDING, found, limits, candidate.precision)
+        return Judgement(bool(passed), verdicts)
+
+    def _run(self, candidate: Candidate, samples: Fp32Reference) -> Iterator[dict[str, Array]]:
+        if self.on_gpu:
+            yield from samples.each(self._loaded[candidate].runner.run)
+            return
+        oracle = samples.oracle(self.variant(candidate).graph, ROUNDING)
+        for outputs in samples.predict(oracle):
+            candidate.has_overflowed |= bool(oracle.first_overflow())
+            yield outputs
+
+    def _for_the_oracle(self, candidate: Candidate) -> Fp32Reference:
+        """The held-out samples. The oracle on a CPU is slow, and gets the one on which the engine erred most."""
+        if self._whole.backend.kind == "gpu":
+            return self._held_out
+        worst = max(candidate.judged.values(), key=lambda verdict: verdict.severity).worst_sample
+        return self._held_out.on_samples([self._held_out.samples.names.index(worst) if worst else 0])
+
+    def _hold_to_the_oracle(self, candidate: Candidate, samples: Fp32Reference) -> None:
+        judge = Judge(samples, self._device, samples.outputs, self._limits, ROUNDING, is_sparing=True)
+        self.free()
+        row = judge.row(candidate.config, required=True)
+        candidate.verdicts = row.predicted
+        if row.error or row.defects:
+            candidate.fail(f"on the GPU, {row.reason}")
+
+    def _look_for_overflow(self, candidate: Candidate) -> None:
+        """An engine may survive an overflow by luck, and `check` fails it all the same."""
+        graph = self.variant(candidate).graph
+        if not graph.narrow_arithmetic:
+            return
+        oracle = self._seen.oracle(graph, ROUNDING)
+        outputs = self._seen.evaluate(oracle)
+        overflow = oracle.first_overflow()
+        if overflow and self._seen.overflow_matters(graph, ROUNDING, outputs, self._limits, candidate.precision):
+            candidate.fail(overflow)

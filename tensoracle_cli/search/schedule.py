@@ -1,0 +1,293 @@
+"""The order of `optimize`'s work: every candidate as it is, then fitting, then widening, and only what could win."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from tensoracle_cli.engine.device import Device
+from tensoracle_cli.errors import InputError, TensoracleError
+from tensoracle_cli.evaluation.judging import is_skippable
+from tensoracle_cli.ir.precision import FP16, FP32, AnyPrecision, Precision
+from tensoracle_cli.metrics.limits import Limits
+from tensoracle_cli.model.memory_estimate import weight_bytes
+from tensoracle_cli.plans.prebuilding import Prebuilder, most_builders
+from tensoracle_cli.process import progress
+from tensoracle_cli.process.time_limit import TimeLimit
+from tensoracle_cli.quantization.formats import FORMATS
+from tensoracle_cli.search import choosing
+from tensoracle_cli.search.candidates import Candidate
+from tensoracle_cli.search.examining import Examiner
+from tensoracle_cli.search.policies import Rules
+from tensoracle_cli.search.repairs import FIT_GAIN, NEARLY, Repairs
+from tensoracle_cli.search.sample_checks import require_searchable
+from tensoracle_cli.search.widening import Split
+
+_FINALISTS_WITHIN = 1.1  # Of the best time.
+
+
+class CandidateSearch:
+    def __init__(
+        self, split: Split, precisions: Sequence[AnyPrecision], limits: Limits, device: Device, folder: Path
+    ) -> None:
+        """The precisions start with fp32, and each comes after those that its layers may be widened to."""
+        self._fp32 = fp32 = split.whole
+        self._limits = limits
+        self._candidates = {precision: Candidate(precision, fp32.config.at(precision)) for precision in precisions}
+        self._examiner = Examiner(split, limits, device)
+        self._repairs = Repairs(split, limits, folder)
+        self._on_gpu = device.kind == "gpu"
+        builders = most_builders(fp32.model, weight_bytes(fp32.graph)) if self._on_gpu else 0
+        self._prebuilder = Prebuilder(fp32.model, fp32.plans, folder / "builds", builders)
+
+    @property
+    def candidates(self) -> list[Candidate]:
+        return list(self._candidates.values())
+
+    def run(self, time_limit: TimeLimit) -> Candidate | None:
+        """Give the best candidate. Each of the others is left with the reason why it lost."""
+        fp32 = self._candidates[FP32]
+        with self._prebuilder:
+            is_building = self._start()
+            for candidate in self._open([fp32]):  # Whatever the time, so that there is always a result.
+                with self._trying(candidate, "judging"):
+                    self._prebuilder.wait(str(FP32))
+                    self._examiner.judge_on_one_sample(candidate)
+            with time_limit.running():
+                self._prebuild_on_rough_scales()
+                require_searchable(self._fp32, self._limits, self._candidates)
+                self._judge_all(is_building)
+                self._fit_all()
+                self._widen_all()
+                self._race()
+        eligible = [each for each in self.candidates if each.passed and (each.is_confirmed or each.precision == FP32)]
+        if self._on_gpu:
+            self._time_the_untimed(eligible)
+        chosen = choosing.best_of(eligible)
+        for candidate in self.candidates:
+            if candidate.passed and candidate not in eligible and choosing.best_of([*eligible, candidate]) is candidate:
+                candidate.passed = None
+                candidate.reason = "the search was stopped before it was judged on all the samples"
+            candidate.reason = choosing.why_not_chosen(candidate, chosen)
+        return chosen
+
+    def _start(self) -> bool:
+        """Drop what is impossible, and start the builds that need no scales. Says whether fp16's is among them."""
+        is_building = False
+        for candidate in self.candidates:
+            if crash := progress.crash_in(str(candidate.precision)):
+                candidate.is_dropped = True
+                candidate.reason = crash.message
+                continue
+            with self._trying(candidate, "preparing"):
+                self._repairs.require_possible(candidate.precision)
+                if self._on_gpu and not self._repairs.needs_scales(candidate.precision):
+                    is_new = self._prebuilder.submit(candidate.config, self._fp32.batches())
+                    is_building |= is_new and candidate.precision == FP16
+        return is_building
+
+    def _prebuild_on_rough_scales(self) -> None:
+        for candidate in self._open(self.candidates):
+            if self._on_gpu and self._repairs.needs_scales(candidate.precision):
+                with self._trying(candidate, "finding rough scales for"):
+                    candidate.config = candidate.with_scales(self._fp32.config, self._repairs.rough_scales()).config
+                    self._prebuilder.submit(candidate.config, [self._examiner.largest_batch])
+
+    def _judge_all(self, is_building: bool) -> None:
+        """Judge each candidate that needs no scales, as it is. On a GPU, time them all."""
+        if is_building:  # The wait for the other builds gives a result better than fp32, should the time run out.
+            for candidate in self._open([self._candidates[FP16]]):
+                with self._trying(candidate, "judging"):
+                    self._prebuilder.wait(str(FP16))
+                    self._examiner.judge(candidate)
+                self._confirm(candidate)
+        self._prebuilder.wait()
+        candidates = self._open(self.candidates)
+        for candidate in progress.counted("candidates", candidates, len(candidates)):
+            is_cheap = not self._repairs.needs_scales(candidate.precision)
+            with self._trying(candidate, "judging"):
+                if self._on_gpu:
+                    self._examiner.describe(candidate)
+                with self._examiner.loaded(candidate):
+                    if self._on_gpu:
+                        self._examiner.time(candidate)
+                    if is_cheap and candidate.passed is not False and not candidate.is_confirmed:
+                        self._examiner.judge(candidate)
+            if not self._on_gpu and candidate.precision != FP32:
+                self._confirm_the_best()
+        self._confirm_the_best()
+
+    def _fit_all(self) -> None:
+        """Fitting costs no speed, so it is left out of a candidate that could win only where there is room to spare."""
+        formats = {each: self._repairs.format_of(each.precision) for each in self._open(self.candidates)}
+        waiting = [(each, format) for each, format in formats.items() if format and format.codes]
+        waiting.sort(key=lambda pair: pair[0].gpu_ms or 0)
+        for candidate, format in progress.counted("formats to fit", waiting, len(waiting)):
+            if candidate.passed:
+                is_worth_it = candidate is self._best() and not candidate.has_margin
+            else:
+                is_cheap = not self._on_gpu and self._repairs.is_fitted(format)
+                is_worth_it = is_cheap or self._could_win(candidate, "fitted")
+            if is_worth_it and not self._is_hopeless(candidate):
+                with self._trying(candidate, "fitting"):
+                    self._examiner.free()
+                    self._consider(candidate.with_scales(self._fp32.config, self._repairs.fitted_scales(format)))
+                self._confirm_the_best()
+
+    def _is_hopeless(self, candidate: Candidate) -> bool:
+        """Whether it is too far out for fitting and widening together. If so, it is dropped."""
+        format = self._repairs.format_of(candidate.precision)
+        if format and not format.smooths and self._misses_by(candidate, FIT_GAIN * (1 if self._is_full() else NEARLY)):
+            candidate.reason = "it misses the limits by far"
+            candidate.is_dropped = True
+        return candidate.is_dropped
+
+    def _misses_by(self, candidate: Candidate, factor: float) -> bool:
+        """Whether its format errs by this many times the limits. The float around it may be at fault instead."""
+        placed = self._repairs.placed(candidate.precision)
+        around = self._candidates.get(placed.unquantized) if placed else None
+        is_float_sound = around is not None and bool(around.passed) and not around.rules
+        return is_float_sound and candidate.passed is False and self._examiner.misses_by(candidate, factor)
+
+    def _widen_all(self) -> None:
+        waiting = [each.precision for each in self._open(self.candidates) if self._repairs.placed(each.precision)]
+        for precision in progress.counted("candidates to widen", waiting, len(waiting)):
+            candidate = self._candidates[precision]
+            placed = self._repairs.placed(precision)
+            if placed and placed.format and placed.format.codes and not candidate.scales:
+                continue  # It was not worth fitting.
+            if not placed or candidate.passed is not False or candidate.is_dropped:
+                continue
+            if self._misses_by(candidate, NEARLY):
+                candidate.reason = "it misses the limits by far"
+            elif self._is_full():
+                candidate.reason = "it misses the limits, and widened it could not win"
+            elif self._is_needed(placed) or self._could_win(candidate, "widened"):
+                float_rules = self._policy_of(placed.unquantized) if placed.format else None
+                ladder = list(self._ladder(placed))
+                with self._trying(candidate, "widening"):
+                    self._examiner.free()
+                    if widened := self._repairs.widened(candidate, float_rules or (), ladder):
+                        self._consider(widened)
+                self._confirm_the_best()
+
+    def _is_full(self) -> bool:
+        """Whether the choice goes by the share of quantized arithmetic, and the best has all of it."""
+        best = self._best()
+        return not self._on_gpu and best is not None and (best.shares.quantized or 0) > 0.99
+
+    def _is_needed(self, precision: Precision) -> bool:
+        """Whether to widen a float that is no faster than the best: for its accuracy, or for a format on top of it."""
+        best = self._best()
+        if precision.format:
+            return False
+        if precision == FP16 and not self._on_gpu and not (best and best.shares.quantized):
+            return True
+        on_top = (each for each in self._open(self.candidates) if each.scales and each.passed is False)
+        return any(
+            (placed := self._repairs.placed(each.precision))
+            and placed.unquantized == precision
+            and choosing.could_beat(each, best)
+            for each in on_top
+        )
+
+    def _could_win(self, candidate: Candidate, repaired: str) -> bool:
+        """Whether it would beat the best if it passed. If not, its reason says so."""
+        best = self._best()
+        format = self._repairs.format_of(candidate.precision)
+        known = candidate
+        if format and not candidate.weight_bytes:  # With scales by rows, a format has the same share and size.
+            twins = (self._candidates.get(each) for each in self._by_rows(candidate.precision))
+            known = next((each for each in twins if each and each.weight_bytes and not each.rules), candidate)
+        if best is None or choosing.could_beat(known, best):
+            return True
+        why = choosing.why_no_better(known, best)
+        if candidate.passed is None:
+            candidate.reason = f"it was not judged, as {why}"
+        else:
+            candidate.reason = f"{candidate.reason}, and was not {repaired}, as {why}"
+        return False
+
+    def _by_rows(self, precision: AnyPrecision) -> list[Precision]:
+        placed = self._repairs.placed(precision)
+        if not (placed and placed.format):
+            return []
+        return [Precision(each, placed.floats) for each in FORMATS if each.scales_of == placed.format.name]
+
+    def _ladder(self, precision: Precision) -> Iterator[tuple[Rules, Precision]]:
+        """What to widen layers to: scales by rows, then the float, then fp32. Each starts from its own policy."""
+        if precision.format:
+            for wide in (*self._by_rows(precision), precision.unquantized):
+                if (rules := self._policy_of(wide)) is not None:
+                    yield rules, wide
+        if not precision.format or self._policy_of(precision.unquantized) is None:
+            yield (), FP32
+
+    def _policy_of(self, precision: Precision) -> Rules | None:
+        """The rules with which a precision passes on all the samples, if it does."""
+        candidate = self._candidates.get(precision)
+        if candidate:
+            self._confirm(candidate)
+        return candidate.rules if candidate and candidate.is_confirmed else None
+
+    def _consider(self, repaired: Candidate) -> None:
+        """Judge a repaired candidate. It takes the earlier one's place, unless only that one passes."""
+        with self._examiner.loaded(repaired):
+            self._examiner.judge(repaired)
+            if self._on_gpu:
+                self._examiner.time(repaired)
+            earlier = self._candidates[repaired.precision]
+            if repaired.passed and earlier.passed:
+                self._examiner.confirm(repaired)
+        if repaired.passed or not earlier.passed:
+            self._candidates[repaired.precision] = repaired
+
+    def _best(self) -> Candidate | None:
+        return choosing.best_of(self.candidates)
+
+    def _confirm_the_best(self) -> None:
+        while (best := self._best()) and not best.is_confirmed:
+            self._confirm(best)
+
+    def _confirm(self, candidate: Candidate) -> None:
+        if candidate.passed and not candidate.is_confirmed:
+            with self._trying(candidate, "confirming"):
+                self._examiner.confirm(candidate)
+
+    def _time_the_untimed(self, eligible: Sequence[Candidate]) -> None:
+        for candidate in eligible:
+            if candidate.gpu_ms is None:  # The search was stopped first.
+                with self._trying(candidate, "timing"):
+                    self._examiner.time(candidate)
+
+    def _race(self) -> None:
+        """Time those that come near the best in turns, with fp16, which gains are stated against."""
+        best = self._best()
+        if not (best and best.gpu_ms):
+            return
+        near = [
+            each for each in self.candidates if each.passed and (each.gpu_ms or 0) <= _FINALISTS_WITHIN * best.gpu_ms
+        ]
+        fp16 = [each for each in self._open(self.candidates) if each.precision == FP16 and each.gpu_ms]
+        if len(finalists := list(dict.fromkeys([*near, *fp16]))) > 1:
+            with progress.step("timing the finalists"):
+                self._examiner.time_in_turns(finalists)
+            self._confirm_the_best()
+
+    def _open(self, candidates: Sequence[Candidate]) -> list[Candidate]:
+        return [each for each in candidates if not each.is_dropped]
+
+    @contextmanager
+    def _trying(self, candidate: Candidate, doing: str) -> Iterator[None]:
+        """An error in the block costs only this candidate, and so does a crash."""
+        best = self._best()
+        so_far = f"the best so far is {best.precision}" if best else "nothing has passed so far"
+        try:
+            with progress.step(f"{doing} {candidate.precision}; {so_far}"), progress.part(str(candidate.precision)):
+                yield
+        except TensoracleError as error:
+            if candidate.precision == FP32 and isinstance(error, InputError) and not is_skippable(error):
+                raise  # The model or the data is at fault, and would be at every precision.
+            candidate.passed = False if candidate.judged else None
+            candidate.is_confirmed = False
+            candidate.is_dropped = True
+            candidate.reason = error.message
