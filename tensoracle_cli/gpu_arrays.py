@@ -61,12 +61,14 @@ def largest_magnitude(x: Any, at_least: float, *, only_finite: bool) -> float:
     """The bits of a float32's magnitude order as the magnitudes do, with NaN last."""
     body = """
         unsigned int bits = __float_as_uint(x) & 0x7fffffffu;
-        if (bits <= highest && bits > peak[0]) atomicMax(&peak[0], bits);
+        if (bits > lowest && bits <= highest && bits > peak[0]) atomicMax(&peak[0], bits);
     """
-    peak = cupy.full(1, at_least, np.float32)
+    peak = cupy.zeros(1, np.uint32)
+    lowest = np.float32(at_least).view(np.uint32)
     highest = np.uint32(_INFINITY_BITS - 1 if only_finite else _ALL_BITS)
-    _kernel("largest_magnitude", "float32 x, uint32 highest", "raw uint32 peak", body)(x, highest, peak.view(np.uint32))
-    return float(peak.get()[0])
+    inputs = "float32 x, uint32 lowest, uint32 highest"
+    _kernel("largest_magnitude", inputs, "raw uint32 peak", body)(x, lowest, highest, peak)
+    return float(np.maximum(peak.get(), lowest).view(np.float32)[0])
 
 
 def round_in_turn(targets: Any, errors: Any, steps: Any, shares: Any, dtype: str) -> Any:

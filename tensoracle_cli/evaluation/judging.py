@@ -108,7 +108,8 @@ class Judge:
     ) -> None:
         """With `survive`, a crash costs one row, at the price of starting the command again.
 
-        With `is_sparing`, the oracle tries its other roundings only on an engine that the first does not explain.
+        With `is_sparing`, no fp32 engine is run beside another, and the oracle tries its other roundings only on an
+        engine that the first does not explain.
         """
         self._fp32 = fp32
         self._references = references
@@ -120,11 +121,12 @@ class Judge:
         self._fp32_error: TensoracleError | None = None
         self._has_run_fp32 = False
 
-    def row(self, config: BuildConfig, *, required: bool) -> Row:
+    def row(self, config: BuildConfig, *, required: bool, variant: Variant | None = None) -> Row:
+        """`variant` is the config's, where the caller has it already."""
         row = Row(config.precision or FP32)
         try:
             with self._part(row.precision):
-                self._fill(row, config)
+                self._fill(row, config, variant)
         except TensoracleError as error:
             if is_skippable(error) and not required:
                 row.skipped = " ".join(filter(None, (f"{error.message}.", error.hint)))
@@ -141,7 +143,7 @@ class Judge:
 
     @cached_property
     def _fp32_engine(self) -> Outputs | None:
-        if not self._on_gpu or self._fp32.is_as_written or self._is_too_large:
+        if not self._on_gpu or self._is_sparing or self._fp32.is_as_written or self._is_too_large:
             return None
         try:
             with self._part(FP32):
@@ -163,11 +165,11 @@ class Judge:
     def _part(self, precision: AnyPrecision) -> AbstractContextManager[None]:
         return progress.part(str(precision)) if self._survive else nullcontext()
 
-    def _fill(self, row: Row, config: BuildConfig) -> None:
+    def _fill(self, row: Row, config: BuildConfig, variant: Variant | None) -> None:
         target = self._fp32.model.target
         if self._on_gpu or target.asked_sm:
             target.require([row.precision])
-        variant = self._fp32.variant(config)
+        variant = variant or self._fp32.variant(config)
         if self._on_gpu or target.asked_sm:
             target.require(variant.needs)
         if self._on_gpu and not memory_estimate.can_build(variant.graph):

@@ -11,7 +11,9 @@ from tensoracle_cli.oracle.backend import Backend
 class ConstantCache:
     """The first to come stay. Every batch goes through the layers in one order, so no eviction would do better."""
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, *, is_for_one_sweep: bool = False) -> None:
+        """A single sweep never comes back to a layer, so its cache keeps only what is small."""
+        self._budget = 0 if is_for_one_sweep else backend.constant_bytes
         self.values: dict[Hashable, Array] = {}
         self._backend = backend
         self._surplus: list[Hashable] | None = None  # Inside `keeping_all`, those that are over the budget.
@@ -20,7 +22,7 @@ class ConstantCache:
         backend = self._backend
         if key in self.values:
             return
-        if value.size >= FEWEST and backend.kept_bytes + value.nbytes > backend.constant_bytes:
+        if value.size >= FEWEST and backend.kept_bytes + value.nbytes > self._budget:
             if self._surplus is None:
                 return
             self._surplus.append(key)

@@ -200,9 +200,10 @@ class Evaluator:
             )
         if node.op is Op.CONSTANT or declared.dtype not in LARGEST:
             return round_to(value, declared.dtype) if node.op is Op.CAST else value
-        if node.op in RESHAPES and tensor in self.graph.constants:  # Its input was rounded.
+        is_reshaped = node.op in RESHAPES and self.graph.tensors[node.reads[0]].dtype == declared.dtype
+        if is_reshaped and tensor in self.graph.constants:  # Its input was rounded.
             return value
-        if (lost := overflows(value, declared.dtype)) is not None:
+        if not is_reshaped and (lost := overflows(value, declared.dtype)) is not None:
             self.overflowed.setdefault(
                 node, Overflow(int(lost.sum()), float(np.abs(value[lost]).max()), declared.dtype)
             )
@@ -226,10 +227,11 @@ class Oracle(Evaluator):
         *,
         backend: Backend = CPU,
         bounded: bool = True,
+        kept: ConstantCache | None = None,
         watch: Callable[[Step], None] = lambda _: None,
     ) -> None:
         graph = control.structured(with_fused_lookups(graph))
-        super().__init__(graph, rounding, backend=backend, bounded=bounded, watch=watch)
+        super().__init__(graph, rounding, backend=backend, bounded=bounded, kept=kept, watch=watch)
         self.schedule = [node for node in self.graph.nodes if not self.graph.is_constant(node)]
 
     def start(self, inputs: Mapping[str, Array]) -> tuple[Values, Iterator[Step]]:

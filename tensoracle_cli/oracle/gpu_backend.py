@@ -60,7 +60,8 @@ class GpuBackend(Backend):
         return [*super().identity, self.name, self._cupy.__version__]
 
     def put(self, x: Array) -> Array:
-        return self._cupy.asarray(x) if x.dtype.kind == "f" and self._fits(x) else x
+        must_move = not is_on_gpu(x) and x.dtype.kind == "f" and self._fits(x)
+        return self._cupy.asarray(x) if must_move else x
 
     def _fits(self, x: Array) -> bool:
         """A layer needs a few copies of its largest array, in fp32. One that has no room for those goes to the host."""

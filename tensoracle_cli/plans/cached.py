@@ -11,7 +11,7 @@ from tensoracle_cli import support
 from tensoracle_cli.cache import changes, shortcuts, store
 from tensoracle_cli.cache.manifest import Json, prefix_of
 from tensoracle_cli.cache.remote import sharing
-from tensoracle_cli.errors import BuildError
+from tensoracle_cli.errors import BuildError, InputError
 from tensoracle_cli.plans.requests import PlanRequest
 from tensoracle_cli.process.listener import Listener
 
@@ -56,6 +56,12 @@ class PlanCache:
         if manifest.tf32_override not in (None, "0"):
             self.listener.warn(f"NVIDIA_TF32_OVERRIDE={manifest.tf32_override} is set, so fp32 products may use TF32")
         return replace(built, remote=remote)
+
+    def with_bytes(self, built: Built) -> Built | None:
+        """A plan that was obtained earlier, with its checked bytes. None if it has left the cache since."""
+        with suppress(InputError):
+            return replace(built, entry=store.checked(built.entry.folder, built.entry.manifest, load=True))
+        return None
 
 
 class _Lookup:

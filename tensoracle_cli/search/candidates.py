@@ -7,6 +7,7 @@ from tensoracle_cli.evaluation.outputs import OutputStore
 from tensoracle_cli.ir.precision import AnyPrecision
 from tensoracle_cli.metrics.verdict import Verdict
 from tensoracle_cli.model.config import BuildConfig
+from tensoracle_cli.plans.cached import Built
 from tensoracle_cli.quantization.shares import Shares
 from tensoracle_cli.search.policies import Rules
 
@@ -30,6 +31,7 @@ class Candidate:
     samples_judged: int = 0  # How many of the held-out samples those figures are of.
     shares: Shares = field(default_factory=Shares)
     weight_bytes: int = 0
+    plan: Built | None = None  # Without its bytes.
     gpu_ms: float | None = None
     outputs: OutputStore = field(default_factory=OutputStore)
 

@@ -18,6 +18,7 @@ from tensoracle_cli.metrics.verdict import overall
 from tensoracle_cli.model.config import BuildConfig
 from tensoracle_cli.model.memory_estimate import weight_bytes
 from tensoracle_cli.model.variant import Variant
+from tensoracle_cli.plans.cached import Built
 from tensoracle_cli.search.candidates import ROUNDING, Candidate
 from tensoracle_cli.search.policies import Judgement
 from tensoracle_cli.search.widening import Split
@@ -61,6 +62,12 @@ class Examiner:
         candidate.weight_bytes = weight_bytes(variant.graph)
         target.require(variant.needs)
         require_buildable(variant.graph, target)
+
+    def plan(self, candidate: Candidate) -> Built:
+        """Find or build its plan, once, so that its graph need not be lowered each time that it is loaded."""
+        if candidate.plan is None:
+            candidate.plan = self._whole.plan_of(self.variant(candidate), load=False)
+        return candidate.plan
 
     def judge_on_one_sample(self, candidate: Candidate) -> None:
         """The least on which fp32 can be the result."""
@@ -122,7 +129,7 @@ class Examiner:
             yield
             return
         self._whole.backend.release()
-        built = self._whole.plan_of(self.variant(candidate))
+        built = self._whole.plans.with_bytes(self.plan(candidate)) or self._whole.plan_of(self.variant(candidate))
         with timer_for(built, self._whole.model.target, self.largest_batch) as timer:
             self._loaded[candidate] = timer
             del built  # The plan's bytes.
@@ -181,8 +188,7 @@ class Examiner:
 
     def _hold_to_the_oracle(self, candidate: Candidate, samples: Fp32Reference) -> None:
         judge = Judge(samples, self._device, samples.outputs, self._limits, ROUNDING, is_sparing=True)
-        self.free()
-        row = judge.row(candidate.config, required=True)
+        row = judge.row(candidate.config, required=True, variant=self.variant(candidate))
         candidate.verdicts = row.predicted
         if row.error or row.defects:
             candidate.fail(f"on the GPU, {row.reason}")

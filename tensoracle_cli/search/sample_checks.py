@@ -37,7 +37,12 @@ def require_searchable(fp32: Fp32Reference, limits: Limits, precisions: Iterable
 def _require_limits_can_be_met(fp32: Fp32Reference, limits: Limits, precisions: Iterable[AnyPrecision]) -> None:
     """Refuse limits that even an exact copy of fp32's outputs would miss. The first sample is enough to tell."""
     first = fp32.on_samples([0])
+    tried = []
     for precision in precisions:
+        own = [limits.of(str(precision), name) for name in fp32.graph.outputs]
+        if own in tried:
+            continue
+        tried.append(own)
         for name, verdict in first.tally(first.outputs, first.outputs, limits, precision).items():
             if verdict.problems and verdict.limit.rows and verdict.comparison.mean_kl is not None:
                 raise InputError(

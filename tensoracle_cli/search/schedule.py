@@ -56,6 +56,9 @@ class CandidateSearch:
                 self._prebuild_on_rough_scales()
                 require_searchable(self._fp32, self._limits, self._candidates)
                 self._judge_all(is_building)
+                if self._on_gpu:
+                    self._time_all()
+                self._confirm_the_best()
                 self._fit_all()
                 self._widen_all()
                 self._race()
@@ -64,7 +67,9 @@ class CandidateSearch:
             self._time_the_untimed(eligible)
         chosen = choosing.best_of(eligible)
         for candidate in self.candidates:
-            if candidate.passed and candidate not in eligible and choosing.best_of([*eligible, candidate]) is candidate:
+            is_untimed = self._on_gpu and candidate.gpu_ms is None
+            could_have_won = is_untimed or choosing.best_of([*eligible, candidate]) is candidate
+            if candidate.passed and candidate not in eligible and could_have_won:
                 candidate.passed = None
                 candidate.reason = "the search was stopped before it was judged on all the samples"
             candidate.reason = choosing.why_not_chosen(candidate, chosen)
@@ -93,28 +98,27 @@ class CandidateSearch:
                     self._prebuilder.submit(candidate.config, [self._examiner.largest_batch])
 
     def _judge_all(self, is_building: bool) -> None:
-        """Judge each candidate that needs no scales, as it is. On a GPU, time them all."""
-        if is_building:  # The wait for the other builds gives a result better than fp32, should the time run out.
-            for candidate in self._open([self._candidates[FP16]]):
-                with self._trying(candidate, "judging"):
-                    self._prebuilder.wait(str(FP16))
-                    self._examiner.judge(candidate)
-                self._confirm(candidate)
-        self._prebuilder.wait()
+        """Judge each candidate that needs no scales, as it is. On a GPU, the others are still being built meanwhile."""
         candidates = self._open(self.candidates)
         for candidate in progress.counted("candidates", candidates, len(candidates)):
-            is_cheap = not self._repairs.needs_scales(candidate.precision)
             with self._trying(candidate, "judging"):
                 if self._on_gpu:
                     self._examiner.describe(candidate)
-                with self._examiner.loaded(candidate):
-                    if self._on_gpu:
-                        self._examiner.time(candidate)
-                    if is_cheap and candidate.passed is not False and not candidate.is_confirmed:
-                        self._examiner.judge(candidate)
+                    self._prebuilder.wait(str(candidate.precision))
+                    self._examiner.plan(candidate)
+                if not self._repairs.needs_scales(candidate.precision) and candidate.passed is not False:
+                    self._examiner.judge(candidate)
             if not self._on_gpu and candidate.precision != FP32:
                 self._confirm_the_best()
-        self._confirm_the_best()
+            elif is_building and candidate.precision == FP16:  # There is time for it, and it is then a result.
+                self._confirm(candidate)
+
+    def _time_all(self) -> None:
+        self._prebuilder.wait()
+        candidates = self._open(self.candidates)
+        for candidate in progress.counted("candidates to time", candidates, len(candidates)):
+            with self._trying(candidate, "timing"):
+                self._examiner.time(candidate)
 
     def _fit_all(self) -> None:
         """Fitting costs no speed, so it is left out of a candidate that could win only where there is room to spare."""

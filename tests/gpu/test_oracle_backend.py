@@ -183,7 +183,8 @@ def test_minilm_fitted_on_the_gpu_errs_within_5_percent_of_the_cpus(cli):
 
 def test_a_gpu_with_a_quarter_of_the_models_size_gives_the_same_fit_and_outputs():
     gpu_backend()
-    count, width = 64, 512
+    count = 96
+    width = 512
     body = f'x = model.input("x", "float32", (-1, {width}))\n'
     body += f'for at in range({count}): x = x + layers.tanh(layers.linear(x, f"fc{{at}}"))\nmodel.output("y", x)'
     source = recipe(body, **{f"fc{at}__weight": normal(width, width, seed=at) / 40 for at in range(count)})

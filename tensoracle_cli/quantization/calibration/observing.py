@@ -17,6 +17,7 @@ from tensoracle_cli.ir.products import Product
 from tensoracle_cli.metrics.masks import fits, kept_positions
 from tensoracle_cli.oracle.axes.tracing import Axes
 from tensoracle_cli.oracle.backend import Backend
+from tensoracle_cli.oracle.constant_cache import ConstantCache
 from tensoracle_cli.oracle.evaluate import Oracle
 from tensoracle_cli.oracle.sweeps import sweeps
 from tensoracle_cli.process import progress
@@ -42,7 +43,7 @@ class Observer:
         The graph runs only as far as the last of these layers. With `as_one`, all the batches go through a layer
         before any goes through the next.
         """
-        oracle = Oracle(self.graph, backend=self.backend)
+        oracle = Oracle(self.graph, backend=self.backend, kept=ConstantCache(self.backend, is_for_one_sweep=as_one))
         wanted = {product.node.outputs: product for product in products}
         places = [place for place, node in enumerate(oracle.schedule) if node.outputs in wanted]
         if not places:
