@@ -23,8 +23,9 @@ from tensoracle_cli.oracle.evaluate import Oracle
 from tensoracle_cli.oracle.reuse import ReusingOracle
 from tensoracle_cli.plans.cached import PlanCache
 from tensoracle_cli.plans.requests import request_for
+from tensoracle_cli.process import progress
 from tensoracle_cli.process.listener import Listener
-from tensoracle_cli.process.time_limit import TimeLimit
+from tensoracle_cli.process.time_limit import OutOfTime, TimeLimit
 from tensoracle_cli.quantization.formats import PRECISIONS
 from tensoracle_cli.quantization.policy import Rule
 from tensoracle_cli.samples.samples import open_samples
@@ -296,3 +297,54 @@ def test_scores_that_overflow_fp16_are_kept_with_their_scale_and_softmax(cli, ma
     assert {"scores", "scale"} <= set(kept) <= {"scores", "scale", "mask", "softmax"}
     fp32, fp16 = cli("optimize", *arguments, "-p", "fp16", "-o", "out", "--json").json["candidates"]
     assert fp16["status"] == "chosen" and fp16["weight_bytes"] < 0.6 * fp32["weight_bytes"]
+
+
+@pytest.fixture
+def stop_at(monkeypatch):
+    """Has the time limit come when a step of the search starts, and gives the steps that have started."""
+    steps = []
+
+    def arrange(start):
+        step = progress.step
+
+        def recorded(doing, **options):
+            steps.append(doing.partition(";")[0])
+            if doing.startswith(start):
+                raise OutOfTime
+            return step(doing, **options)
+
+        monkeypatch.setattr(progress, "step", recorded)
+        return steps
+
+    return arrange
+
+
+def test_a_model_whose_fp16_overflows_gets_bf16_with_no_time_for_repairs(cli, stop_at):
+    steps = stop_at(("fitting", "widening"))
+    body = """
+        x = model.input("x", "float32", (-1, 32)) * np.float32(3e4)
+        model.output("y", layers.linear(layers.linear(x, "fc0"), "fc1") * np.float32(1e-4))
+    """
+    result = cli("optimize", *model(body=body), *SAMPLES, "--max-rel-l2", 0.02, "-o", "out", "--json").json
+    statuses = {each["precision"]: each["status"] for each in result["candidates"]}
+    assert result["stopped_early"] and (statuses["fp16"], statuses["bf16"]) == ("failed", "chosen")
+    assert {"judging int8row-fp16", "judging int4-fp16"} <= set(steps) and gate_passes(cli, result)
+
+
+@pytest.mark.parametrize("step", ["judging fp16", "confirming fp16", "judging int8row-fp16", "fitting"])
+def test_a_candidate_that_was_not_judged_is_never_called_failed_nor_chosen(cli, stop_at, step):
+    stop_at(step)
+    result = optimized(cli, "--max-rel-l2", 0.025)
+    unjudged = [each for each in result["candidates"] if not each["samples_judged"]]
+    assert unjudged and all(each["status"] == "skipped" and "stopped" in each["reason"] for each in unjudged)
+    assert result["chosen"]["precision"] == ("fp32" if step.endswith(" fp16") else "fp16")
+
+
+def test_a_hopeless_candidate_is_dropped_on_its_first_samples(cli):
+    source = model(body='model.output("y", layers.linear(model.input("x", "float32", (-1, 32)), "fc0"))')
+    for index in range(24):
+        np.savez(f"samples/{index}.npz", x=normal(8, 32, seed=index))
+    line = ("optimize", *source, *SAMPLES, "--max-rel-l2", 0.0005, "-p", "int4-fp16", "-o", "out", "--json")
+    _, fp16, int4 = cli(*line).json["candidates"]
+    assert (fp16["samples_judged"], int4["samples_judged"]) == (8, 2)
+    assert (int4["status"], int4["fitted"], int4["reason"]) == ("failed", False, "it misses the limits by far")
