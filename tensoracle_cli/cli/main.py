@@ -14,7 +14,7 @@ from tensoracle_cli.cli.supervisor import INTERRUPTED, supervised
 from tensoracle_cli.errors import ExecutionError, InputError, TensoracleError
 from tensoracle_cli.process import guard
 
-_HELP = """Build, cache, run and compare TensorRT plans. A CPU oracle predicts each precision's error.
+_HELP = """Build, cache, run and compare TensorRT plans. An oracle predicts each precision's error.
 
 Exit codes: 0 fine, 1 outside the limits, 2 bad usage or input, 3 not supported here, 4 the build or the run failed.
 """

@@ -25,12 +25,10 @@ from tensoracle_cli.search.examining import MARGIN
 from tensoracle_cli.search.policies import Rules
 from tensoracle_cli.search.widening import Ladder, PolicySearch, Split
 
-MARGINS = (
-    MARGIN,
-    0.6,
-)  # Of the limits, for a search to aim at: its result only just passes on the samples that it saw.
+# Of the limits, for a search to aim at: its result only just passes on the samples that it saw.
+MARGINS = (MARGIN, 0.6)
 NEARLY = 8.0  # Times the limits. Past this, widening would leave little that is narrow.
-FIT_GAIN = 4.0  # The most that fitting divides an error by, unless it smooths the inputs too.
+FIT_GAIN = 12.0  # The most that fitting divides an error by, unless it smooths the inputs too.
 _TRIALS = 30
 
 
