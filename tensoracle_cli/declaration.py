@@ -76,6 +76,39 @@ def parse_input_shape(text: str) -> InputShape:
     return InputShape(*(shapes * 3)[:3])
 
 
+class AxisRange(NamedTuple):
+    """The sizes that an axis may have, and the one that the builder tunes for."""
+
+    min: int
+    opt: int
+    max: int
+
+    def __str__(self) -> str:
+        return str(self.opt) if self.min == self.max else f"{self.min}:{self.opt}:{self.max}"
+
+    def widened(self, other: "AxisRange") -> "AxisRange":
+        return AxisRange(min(self.min, other.min), self.opt, max(self.max, other.max))
+
+
+def parse_axis_range(text: str) -> AxisRange:
+    """The inverse of `str(AxisRange)`."""
+    if not re.fullmatch(r"[0-9]{1,9}(:[0-9]{1,9}:[0-9]{1,9})?", text):
+        raise InputError(f"{text!r} is not a range of sizes", hint="Write 8, or MIN:OPT:MAX such as 1:8:64.")
+    found = AxisRange(*map(int, (text.split(":") * 3)[:3]))
+    if not found.min <= found.opt <= found.max:
+        raise InputError(f"the sizes of {text} need min <= opt <= max")
+    return found
+
+
+class TracedAxis(NamedTuple):
+    """What the export of a PyTorch model knows of one of its dynamic axes."""
+
+    default: AxisRange
+    is_usual: bool  # Any plan should serve the default. Otherwise that is only the example's size.
+    lowest: int = 1  # Outside these the model, or its trace, does not hold.
+    highest: int = MAX_AXIS
+
+
 class ValueRange(NamedTuple):
     """The values that an input which decides a shape may hold, flat."""
 

@@ -1,5 +1,6 @@
 """What a user can fix. An error holds data; the command line draws it."""
 
+import os
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -76,3 +77,20 @@ def suggest(name: str, names: Iterable[str], noun: str) -> str:
     known = list(names)
     near = difflib.get_close_matches(name[:200], known[:20_000], n=3, cutoff=0.5) if len(known) > 12 else []
     return f"The nearest {noun} are: {listing(near)}." if near else f"The {noun} are: {listing(known)}."
+
+
+def raised_in(path: "os.PathLike[str]", who: str, error: BaseException) -> InputError:
+    """The error for whatever the user's own file has raised. It points at the last line of that file."""
+    import traceback
+
+    if isinstance(error, SyntaxError) and error.filename and error.lineno:
+        return InputError(f"{who} has a syntax error: {error.msg}", origin=Origin(error.filename, error.lineno))
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == os.fspath(path)]
+    origin = Origin(frames[-1].filename, frames[-1].lineno or 0) if frames else None
+    return InputError(f"{who} raised {summary(error)}", origin=origin)
+
+
+def summary(error: BaseException) -> str:
+    """The type of another library's exception, and the first line of what it says."""
+    first_line = str(error).strip().partition("\n")[0][:400]
+    return f"{type(error).__name__}: {first_line}" if first_line else type(error).__name__

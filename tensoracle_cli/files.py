@@ -150,3 +150,9 @@ def stdout_to_stderr() -> Iterator[None]:
         sys.stdout.flush()
         os.dup2(saved, 1)
         os.close(saved)
+
+
+def shipped_recipes() -> Path:
+    """The folder of the shipped recipes. The wheel carries it inside the package; a checkout has it beside."""
+    package = Path(__file__).parent
+    return package / "recipes" if (package / "recipes").is_dir() else package.parent / "recipes"

@@ -17,6 +17,8 @@ _LABELS = {
     "values": "--values",
     "accumulate": "--accumulate",
     "shapes": "the shapes",
+    "axes": "--axis",
+    "default_axes": "the samples' axes",
     "tf32_override": "NVIDIA_TF32_OVERRIDE",
 }
 
@@ -62,6 +64,9 @@ def _differences(old: Json, new: Json, files: Json) -> list[str]:
 
 
 def _of_request(old: Json, new: Json, files: Json) -> Iterator[str]:
+    left_out_when_empty: Json = {"axes": {}, "default_axes": {}}
+    old = left_out_when_empty | old
+    new = left_out_when_empty | new
     for part in sorted(old.keys() & new.keys() - {"shaping"}):  # Another release has other parts.
         before = old[part]
         after = new[part]

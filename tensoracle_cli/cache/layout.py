@@ -19,7 +19,11 @@ MEMO = re.compile(rf"[0-9a-f]{{32}}\.json|{_PARTIAL.format('[0-9a-f]{32}.json')}
 KERNELS = re.compile(rf"{_KERNELS_FILE}|{_PARTIAL.format(_KERNELS_FILE)}")
 IN_ENTRY = re.compile(rf"{re.escape(PLAN)}|{re.escape(MANIFEST)}|{KERNELS.pattern}")
 WORK_LABEL = "about.json"
-_WORK_FILE = rf"(?:[0-9a-f]{{32}}\.item|{re.escape(WORK_LABEL)})"
+EXPORT = "model.onnx"
+EXPORT_DESCRIPTION = "export.sealed"
+_IN_EXPORT = "|".join(map(re.escape, (EXPORT, f"{EXPORT}.data", EXPORT_DESCRIPTION)))
+_WORK_FILE = rf"(?:[0-9a-f]{{32}}\.item|{re.escape(WORK_LABEL)}|{_IN_EXPORT})"
+IN_STAGING = re.compile(rf"{IN_ENTRY.pattern}|{_IN_EXPORT}")
 IN_WORK = re.compile(rf"{_WORK_FILE}|{_PARTIAL.format(_WORK_FILE)}")
 
 
@@ -64,7 +68,7 @@ def kernels() -> Path:
 
 
 def work() -> Path:
-    """The folder for the oracle's work: reference outputs, statistics and fits."""
+    """The folder for work that is safe to lose: exports, reference outputs, statistics and fits."""
     return home() / "work"
 
 

@@ -28,7 +28,7 @@ class Listed:
 
 @dataclass(frozen=True)
 class ListedWork(Listed):
-    """A piece of the oracle's work. It has no manifest."""
+    """An export, or a piece of the oracle's work. It has no manifest."""
 
     kind: str | None = None
     name: str | None = None  # Of the model.
@@ -145,9 +145,9 @@ def _clear_staging(dry_run: bool) -> int:
     total = 0
     for folder in layout.ours(layout.staging(), layout.STAGING):
         with store.locked(folder.name, on_wait=None) as held:
-            total += _size(folder) if held else 0
+            total += _size(folder, layout.IN_STAGING) if held else 0
             if held and not dry_run:
-                store.clear(folder)
+                store.clear(folder, layout.IN_STAGING)
     return total
 
 

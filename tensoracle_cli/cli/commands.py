@@ -11,7 +11,9 @@ from tensoracle_cli.cli.output import Output
 from tensoracle_cli.cli.quantities import SECONDS, quantity
 from tensoracle_cli.cli.supervisor import INTERRUPTED
 from tensoracle_cli.errors import InputError, UnsupportedError
+from tensoracle_cli.metrics.task_limits import TaskLimits
 from tensoracle_cli.process.time_limit import TimeLimit
+from tensoracle_cli.samples.options import SampleOptions
 
 if TYPE_CHECKING:
     from tensoracle_cli.metrics.limits import Limits
@@ -79,27 +81,26 @@ def export(
 
 def run(
     setup: "Setup",
-    recipe: Annotated[Path, Argument(metavar="RECIPE", help="A Python recipe, a .onnx file or a plan.")],
+    recipe: Annotated[Path, Argument(metavar="MODEL", help=f"{options.MODELS}; or a plan.")],
     output: Annotated[
         Path,
         options.output_option("FILE", ".npy for one output; .npz or .safetensors for all; a folder for --samples."),
     ],
-    inputs: options.Inputs = None,
-    samples: options.Samples = None,
+    *,
+    data: SampleOptions,
     precision: Annotated[str | None, options.precision_option("As for build. [default: fp32]")] = None,
     device: options.Device = "auto",
     rounding: options.Rounding = "fused",
-    *,
     out: Output,
 ) -> None:
     """Run a batch, or each sample, and write the outputs."""
     from tensoracle_cli.cli.reports import summaries
-    from tensoracle_cli.samples.samples import open_samples
+    from tensoracle_cli.plans.opening import open_data
     from tensoracle_cli.workflows.run import run
 
     setup = _at_precision(setup, precision, out)
-    data = open_samples(inputs or (), samples, out, setup.config.values)
-    ran = run(setup, data, output, device, rounding, out)
+    setup, samples = open_data(setup, data, out)
+    ran = run(setup, samples, output, device, rounding, out)
     if ran.opened.device.kind == "cpu" and device == "auto":
         out.warn(f"not a GPU result, but from {ran.opened.device.description}")
     out.show(summaries.ran_json(ran), lambda: summaries.ran_document(ran))
@@ -120,6 +121,10 @@ def compare(
     from tensoracle_cli.cli.reports import verdicts
     from tensoracle_cli.workflows.compare import compare
 
+    if limits.tasks.names:
+        raise InputError(
+            f"{limits.path} has limits on task metrics, and those need the model and its samples", hint="Use `check`."
+        )
     out.plan_reports(junit=junit, markdown=markdown, html=html)
     parsed = None if precision is None else options.all_parsed([precision])[0]
     compared = compare(candidate, reference, limits, parsed, out, histogram=html is not None)
@@ -130,14 +135,14 @@ def compare(
 def check(
     setup: "Setup",
     precisions: options.Precisions = None,
-    inputs: options.Inputs = None,
-    samples: options.Samples = None,
+    *,
+    data: SampleOptions,
     reference: Annotated[
         Path | None,
         Option(metavar="FILE", help="The model's own outputs, or `onnxruntime`, in place of the fp32 baselines."),
     ] = None,
-    *,
     limits: "Limits",
+    metrics: TaskLimits,
     baseline: options.Baseline = None,
     max_regression: options.MaxRegression = None,
     device: options.Device = "auto",
@@ -151,15 +156,16 @@ def check(
     """Judge each precision's error by the limits."""
     from tensoracle_cli.cli.reports import verdicts
     from tensoracle_cli.metrics.regression import load_earlier
-    from tensoracle_cli.samples.samples import open_samples
+    from tensoracle_cli.plans.opening import open_data
     from tensoracle_cli.workflows.check import check
 
-    data = open_samples(inputs or (), samples, out, setup.config.values)
+    limits = limits.with_metrics(metrics)
     out.plan_reports(junit=junit, markdown=markdown, html=html)
     earlier = load_earlier(baseline, max_regression, "check")
     asked = options.all_parsed(precisions, setup)
+    setup, samples = open_data(setup, data, out)
     checked = check(
-        setup, asked, data, reference, limits, device, _backend(oracle, device, out), rounding, out, earlier
+        setup, asked, samples, reference, limits, device, _backend(oracle, device, out), rounding, out, earlier
     )
     out.show(verdicts.checked_json(checked), lambda: verdicts.checked_document(checked), checked.error)
     if checked.error:
@@ -170,8 +176,8 @@ def check(
 def explain(
     setup: "Setup",
     precision: Annotated[str | None, options.precision_option("The precision whose error to trace.")] = None,
-    inputs: options.Inputs = None,
-    samples: options.Samples = None,
+    *,
+    data: SampleOptions,
     top: Annotated[int, Option(min=0, metavar="N", help="How many layers to show; 0 for all. JSON has all.")] = 15,
     trials: Annotated[
         int, Option(min=0, metavar="N", help="The most runs that follow errors to the outputs; 0 for none.")
@@ -181,18 +187,17 @@ def explain(
     rounding: options.Rounding = "fused",
     markdown: options.Markdown = None,
     html: options.Html = None,
-    *,
     out: Output,
 ) -> None:
     """Show which layers a precision's error comes from."""
     from tensoracle_cli.cli.reports import by_layer
-    from tensoracle_cli.samples.samples import open_samples
+    from tensoracle_cli.plans.opening import open_data
     from tensoracle_cli.workflows.explain import explain
 
-    data = open_samples(inputs or (), samples, out, setup.config.values)
+    setup, samples = open_data(setup, data, out)
     out.plan_reports(markdown=markdown, html=html)
     explained = explain(
-        options.at_precision(setup, precision), data, rounding, trials, _backend(oracle, device, out), out
+        options.at_precision(setup, precision), samples, rounding, trials, _backend(oracle, device, out), out
     )
     out.show(by_layer.explained_json(explained), lambda: by_layer.explained_document(explained, top))
 
@@ -203,8 +208,8 @@ def calibrate(
     precisions: Annotated[
         list[str] | None, options.precision_option("A format, or a form of one. Repeatable. [default: int8 and fp8]")
     ] = None,
-    inputs: options.Inputs = None,
-    samples: options.Samples = None,
+    *,
+    data: SampleOptions,
     method: Annotated[
         Literal["max", "percentile", "mse", "fit"],
         Option(
@@ -216,21 +221,20 @@ def calibrate(
     mask: Annotated[str | None, Option(metavar="NAME", help="Leave out the positions where this input is 0.")] = None,
     device: Annotated[Literal["auto", "cpu"], Option(hidden=True)] = "auto",
     oracle: options.Oracle = "auto",
-    *,
     out: Output,
 ) -> None:
     """Find scales for a format, or fit the weights to it."""
     from tensoracle_cli.cli.reports import by_layer
-    from tensoracle_cli.samples.samples import open_samples
+    from tensoracle_cli.plans.opening import open_data
     from tensoracle_cli.workflows.calibrate import calibrate
 
     if percentile is not None and method != "percentile":
         raise InputError("--percentile goes with --method percentile")
-    data = open_samples(inputs or (), samples, out, setup.config.values)
+    setup, samples = open_data(setup, data, out)
     percentile = 99.99 if percentile is None else percentile
     backend = _backend(oracle, device, out)
     found = calibrate(
-        setup, options.all_parsed(precisions, setup), data, output, method, percentile, mask, backend, out
+        setup, options.all_parsed(precisions, setup), samples, output, method, percentile, mask, backend, out
     )
     out.show(by_layer.calibrated_json(found), lambda: by_layer.calibrated_document(found))
 
@@ -239,10 +243,10 @@ def tune(
     setup: "Setup",
     output: Annotated[Path, options.output_option("POLICY", "The TOML file to write.")],
     precision: options.NeededPrecision = None,
-    inputs: options.Inputs = None,
-    samples: options.Samples = None,
     *,
+    data: SampleOptions,
     limits: "Limits",
+    metrics: TaskLimits,
     trials: Annotated[int, Option(min=2, metavar="N", help="About the most guesses to evaluate.")] = 100,
     time_limit: options.TimeLimit = None,
     device: options.Device = "auto",
@@ -252,13 +256,13 @@ def tune(
 ) -> int:
     """Find few layers to keep wide so that limits are met."""
     from tensoracle_cli.cli.reports import verdicts
-    from tensoracle_cli.samples.samples import open_samples
+    from tensoracle_cli.plans.opening import open_data
     from tensoracle_cli.workflows.tune import tune
 
-    data = open_samples(inputs or (), samples, out, setup.config.values)
     limit = TimeLimit(quantity("--time-limit", time_limit, SECONDS))
-    setup = options.at_precision(setup, precision)
-    tuned = tune(setup, data, limits, output, device, _backend(oracle, device, out), rounding, trials, limit, out)
+    limits = limits.with_metrics(metrics)
+    setup, samples = open_data(options.at_precision(setup, precision), data, out)
+    tuned = tune(setup, samples, limits, output, device, _backend(oracle, device, out), rounding, trials, limit, out)
     out.show(verdicts.tuned_json(tuned), lambda: verdicts.tuned_document(tuned))
     return INTERRUPTED if limit.is_interrupted else _gate(tuned.passed, limits, out)
 
@@ -266,12 +270,14 @@ def tune(
 def optimize(
     setup: "Setup",
     output: Annotated[Path, options.output_option("DIR", "The folder for the plan, model.onnx and the report.")],
-    samples: options.Samples = None,
     precisions: Annotated[
         list[str] | None, options.precision_option("What to try beside fp32 and fp16. Repeatable. [default: all]")
     ] = None,
     *,
+    data: SampleOptions,
+    inputs: Annotated[list[str] | None, Option("--input", "-i", hidden=True)] = None,
     limits: "Limits",
+    metrics: TaskLimits,
     time_limit: options.TimeLimit = None,
     device: options.Device = "auto",
     oracle: options.Oracle = "auto",
@@ -280,16 +286,17 @@ def optimize(
     """Find the fastest plan that meets the limits."""
     from tensoracle_cli.cli.reports import choices, html
     from tensoracle_cli.files import write_whole
+    from tensoracle_cli.plans.opening import open_data
     from tensoracle_cli.plans.result_folder import REPORT
-    from tensoracle_cli.samples.samples import open_samples
-    from tensoracle_cli.workflows.optimize import optimize
+    from tensoracle_cli.workflows.optimize import optimize, require_usable
 
     limit = TimeLimit(quantity("--time-limit", time_limit, SECONDS))
-    data = open_samples((), samples, out, setup.config.values)
+    limits = limits.with_metrics(metrics)
     asked = options.all_parsed(precisions, setup)
-    result = optimize(setup, asked, data, limits, output, device, _backend(oracle, device, out), limit, out)
-    assert samples
-    gate = choices.gate_command(result, samples, limits, device)
+    require_usable(setup.source, data, limits, output)
+    setup, samples = open_data(setup, data, out)
+    result = optimize(setup, asked, samples, limits, output, device, _backend(oracle, device, out), limit, out)
+    gate = choices.gate_command(result, data, limits, device)
     write_whole(output / REPORT, html.render(choices.optimized_document(result, gate)).encode())
     out.show(choices.optimized_json(result, gate), lambda: choices.optimized_document(result, gate))
     if limit.is_interrupted:
@@ -315,12 +322,12 @@ def bench(
     """Time each precision on the GPU, beside its error."""
     from tensoracle_cli.cli.reports import speed
     from tensoracle_cli.metrics.regression import load_earlier
-    from tensoracle_cli.samples.samples import open_samples
+    from tensoracle_cli.plans.opening import open_data
     from tensoracle_cli.workflows.bench import bench
 
     if device == "cpu":
         raise UnsupportedError("bench needs a GPU: the oracle's time says nothing of an engine's")
-    data = open_samples(inputs or (), None, out, setup.config.values)
+    setup, data = open_data(setup, SampleOptions(inputs or ()), out)
     out.plan_reports(markdown=markdown, html=html)
     earlier = load_earlier(baseline, max_regression, "bench")
     benched = bench(
@@ -335,13 +342,13 @@ def bench(
 def inspect(
     setup: "Setup",
     recipe: Annotated[
-        Path | None, Argument(metavar="TARGET", help="A recipe, a tensor file, a plan or a cache key.")
+        Path | None, Argument(metavar="TARGET", help="A model, a tensor file, a plan or a cache key.")
     ] = None,
     precision: options.Precision = None,
     *,
     out: Output,
 ) -> None:
-    """Describe a recipe, file, plan, key or this machine."""
+    """Describe a model, file, plan, key or this machine."""
     from tensoracle_cli.cli.reports import views
     from tensoracle_cli.workflows.inspect import inspect, machine
 

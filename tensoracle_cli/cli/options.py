@@ -1,6 +1,6 @@
 """Options that several commands share, each declared once.
 
-A command takes a group of options by having a parameter of the group's name: `setup`, `limits` or `out`.
+A command takes a group of options by having a parameter of the group's name in `_GROUPS`, such as `setup`.
 """
 
 import inspect
@@ -16,7 +16,9 @@ from typer import Argument, Option
 from tensoracle_cli.cli.output import Output
 from tensoracle_cli.errors import InputError
 from tensoracle_cli.metrics.row_metrics import ROW_METRICS
+from tensoracle_cli.metrics.task_limits import TaskLimits, checked_bound
 from tensoracle_cli.process import progress
+from tensoracle_cli.samples.options import SampleOptions
 
 if TYPE_CHECKING:
     from tensoracle_cli.ir.precision import AnyPrecision
@@ -52,6 +54,7 @@ def at_precision(setup: "Setup", name: str | None) -> "Setup":
     return setup if name is None else setup._replace(config=setup.config.at(all_parsed([name])[0]))
 
 
+MODELS = "hf:NAME, a checkpoint's folder, a .onnx file, or a Python file with a recipe or a module"
 _NAMES = "fp32, fp16, bf16, a format such as int8, FORMAT-fp16, FORMAT-bf16, or a recipe's own. `inspect` lists them."
 Precision = Annotated[str | None, precision_option(f"{_NAMES} [default: fp32]")]
 NeededPrecision = Annotated[str | None, precision_option(f"{_NAMES} [required, unless --config has it]")]
@@ -60,7 +63,13 @@ Inputs = Annotated[
     list[str] | None,
     Option("--input", "-i", metavar="[NAME=]FILE", help="Input data, such as npy, npz or safetensors. Repeatable."),
 ]
-Samples = Annotated[Path | None, Option(metavar="DIR", help="Many batches, a file each.")]
+Samples = Annotated[
+    Path | None,
+    Option(
+        metavar="PATH",
+        help="A .txt, .jsonl, .csv or .tsv file, a folder of pictures, or a folder with a file for each batch.",
+    ),
+]
 Baseline = Annotated[Path | None, Option(metavar="JSON", help="An earlier --json result, on the same data.")]
 MaxRegression = Annotated[
     float | None, Option(metavar="SHARE", help="How much worse than --baseline may pass. [default: 0.1]")
@@ -95,7 +104,7 @@ def _pairs(flag: str, texts: list[str] | None, split: Callable[[str], tuple[str,
 
 
 def _setup(
-    recipe: Annotated[Path, Argument(metavar="RECIPE", help="A Python recipe or a .onnx file.")],
+    recipe: Annotated[Path, Argument(metavar="MODEL", help=f"{MODELS}.")],
     weights: Annotated[
         list[Path] | None,
         Argument(metavar="WEIGHTS", help="A safetensors file, shard index or folder; then files of scales."),
@@ -103,6 +112,13 @@ def _setup(
     config_file: Annotated[
         Path | None,
         Option("--config", metavar="TOML", help="These options in a file, as `optimize` writes. A flag wins over it."),
+    ] = None,
+    task: Annotated[
+        str | None, Option(metavar="NAME", help="A checkpoint's head, such as feature-extraction. [default: its own]")
+    ] = None,
+    axis: Annotated[
+        list[str] | None,
+        Option(metavar="NAME=RANGE", help="An axis's sizes in every input that has it: 8, or MIN:OPT:MAX. Repeatable."),
     ] = None,
     shape: Annotated[
         list[str] | None,
@@ -141,7 +157,7 @@ def _setup(
         list[Path] | None, Option(metavar="FILE", help="A library of plugins, for TensorRT 11. Repeatable.")
     ] = None,
 ) -> "Setup":
-    from tensoracle_cli.declaration import parse_input_shape, parse_value_range
+    from tensoracle_cli.declaration import parse_axis_range, parse_input_shape, parse_value_range
     from tensoracle_cli.ir.precision import Float
     from tensoracle_cli.model.config import BuildConfig
     from tensoracle_cli.model.config_file import Setup, load_config
@@ -153,6 +169,10 @@ def _setup(
     source, config = load_config(config_file, source) if config_file else (source, BuildConfig())
     shapes = _pairs("--shape", shape, lambda text: text.rpartition("="))
     ranges = _pairs("--values", values, lambda text: text.rpartition("="))
+    sizes = _pairs("--axis", axis, lambda text: text.rpartition("="))
+    axes = {name: parse_axis_range(text) for name, text in sizes.items()}
+    if shapes:  # An axis wins over a shape, but a flag wins over the file.
+        config = replace(config, axes={}, default_axes=config.axes)
     # An exact name would win over a glob, so a flag's glob takes the place of the file's entries that it matches.
     unmatched = {
         name: each for name, each in config.shapes.items() if not any(fnmatchcase(name, glob) for glob in shapes)
@@ -164,6 +184,7 @@ def _setup(
         sm=source.sm if sm is None else parse_sm(sm),
         allow_untested_sm=allow_untested_sm or source.allow_untested_sm,
         plugins=tuple(plugin or source.plugins),
+        task=task or source.task,
     )
     config = replace(
         config,
@@ -171,9 +192,55 @@ def _setup(
         keep=(*config.keep, *map(parse_keep, keep or ())),
         accumulate=Float(accumulate or config.accumulate),
         shapes=unmatched | {name: parse_input_shape(text) for name, text in shapes.items()},
+        axes={**config.axes, **axes},
         values={**config.values, **{name: parse_value_range(text) for name, text in ranges.items()}},
     )
     return Setup(source, config)
+
+
+def _data(
+    inputs: Inputs = None,
+    samples: Samples = None,
+    column: Annotated[
+        list[str] | None, Option(metavar="NAME", help="The column of texts, or of pictures' paths. Twice for pairs.")
+    ] = None,
+    label: Annotated[str | None, Option(metavar="NAME", help="The column or array of labels.")] = None,
+    group: Annotated[str | None, Option(metavar="NAME", help="Rows with one value here are one sample.")] = None,
+    processor: Annotated[
+        str | None,
+        Option(metavar="NAME|DIR", help="The tokenizer or image processor to use. [default: the checkpoint's own]"),
+    ] = None,
+    batch_size: Annotated[
+        int | None, Option(min=1, metavar="N", help="Texts or pictures a batch. [default: 8]")
+    ] = None,
+    max_length: Annotated[
+        int | None, Option(min=1, metavar="N", help="Tokens that a text keeps. [default: the model's, up to 512]")
+    ] = None,
+) -> SampleOptions:
+    return SampleOptions(inputs or (), samples, column or (), label, group, processor, batch_size, max_length)
+
+
+def _metrics(
+    minimum: Annotated[
+        list[str] | None,
+        Option("--min", metavar="NAME=V", help="A floor on rank_agreement, or on a --metric. Repeatable."),
+    ] = None,
+    maximum: Annotated[
+        list[str] | None,
+        Option(
+            "--max", metavar="NAME=V", help="A ceiling on accuracy_drop, perplexity_ratio or a --metric. Repeatable."
+        ),
+    ] = None,
+    metric: Annotated[
+        list[str] | None,
+        Option(metavar="FILE.py:FUNCTION", help="Your own metric, of (candidate, reference, sample). Repeatable."),
+    ] = None,
+) -> TaskLimits:
+    bounds = {}
+    for side, texts in (("min", minimum), ("max", maximum)):
+        for name, text in _pairs(f"--{side}", texts, lambda text: text.partition("=")).items():
+            bounds[side, name] = checked_bound(f"--{side} {name}", text)
+    return TaskLimits(flags=bounds, function_flags=metric or ())
 
 
 def _limits(
@@ -220,7 +287,13 @@ def _out(
     return Output(as_json, debug)
 
 
-_GROUPS: dict[str, Callable[..., Any]] = {"out": _out, "setup": _setup, "limits": _limits}
+_GROUPS: dict[str, Callable[..., Any]] = {
+    "out": _out,
+    "setup": _setup,
+    "data": _data,
+    "limits": _limits,
+    "metrics": _metrics,
+}
 
 
 def command(function: Callable[..., int | None]) -> Callable[..., int | None]:

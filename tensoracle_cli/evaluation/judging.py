@@ -22,7 +22,7 @@ from tensoracle_cli.metrics import soundness
 from tensoracle_cli.metrics.limits import Limits
 from tensoracle_cli.metrics.regression import Change
 from tensoracle_cli.metrics.tally import tally
-from tensoracle_cli.metrics.verdict import Verdict, overall
+from tensoracle_cli.metrics.verdict import Verdicts, overall
 from tensoracle_cli.model import memory_estimate
 from tensoracle_cli.model.config import BuildConfig
 from tensoracle_cli.model.variant import Variant
@@ -40,8 +40,8 @@ _LARGEST_FP32_PLAN = 4 << 30  # Bytes of fp32 weights. The oracle gives the same
 @dataclass
 class Row:
     precision: AnyPrecision
-    predicted: dict[str, Verdict] | None = None
-    measured: dict[str, Verdict] | None = None
+    predicted: Verdicts | None = None
+    measured: Verdicts | None = None
     engine: dict[str, soundness.Soundness] = field(default_factory=dict)
     defects: list[str] = field(default_factory=list)  # These fail the row whatever its limits.
     notes: list[str] = field(default_factory=list)
@@ -53,8 +53,8 @@ class Row:
     changes: list[Change] = field(default_factory=list)  # Since an earlier result.
 
     @property
-    def judged(self) -> dict[str, Verdict]:
-        return {} if self.skipped or self.error else self.measured or self.predicted or {}
+    def judged(self) -> Verdicts:
+        return Verdicts() if self.skipped or self.error else self.measured or self.predicted or Verdicts()
 
     @property
     def basis(self) -> str | None:
@@ -64,9 +64,7 @@ class Row:
     def passed(self) -> bool | None:
         if self.defects or self.error:
             return False
-        return overall(
-            [*(each.passed for each in self.judged.values()), *(not each.regressed for each in self.changes)]
-        )
+        return overall([self.judged.passed, *(not each.regressed for each in self.changes)])
 
     @property
     def status(self) -> str:
@@ -80,11 +78,10 @@ class Row:
             return self.error.message
         if self.passed is None:
             return self.skipped or ("no limit applies" if self.judged else "it is the baseline")
-        problems = [f"{name}: {problem}" for name, verdict in self.judged.items() for problem in verdict.problems]
         grown = [
             f"{each.output}: {each.figure} has grown from {each.old:.3g}" for each in self.changes if each.regressed
         ]
-        return "; ".join(self.defects + problems + grown) or None
+        return "; ".join(self.defects + self.judged.problems + grown) or None
 
 
 def is_skippable(error: TensoracleError) -> bool:
@@ -193,8 +190,8 @@ class Judge:
             self._look_for_pass_fault(row, variant.placement)
 
     def _look_for_pass_fault(self, row: Row, placement: Placement) -> None:
-        failed = [verdict.worst_sample for verdict in row.judged.values() if verdict.problems and verdict.worst_sample]
-        worst = self._fp32.samples.names.index(failed[0]) if failed else 0
+        failed = row.judged.worst_failed_sample
+        worst = self._fp32.samples.names.index(failed) if failed else 0
         row.pass_fault = find_pass_fault(self._fp32.on_samples([worst]), placement, self._limits)
         if row.pass_fault:
             row.defects.append(str(row.pass_fault))

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from itertools import islice
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -18,7 +17,7 @@ from tensoracle_cli.ir.graph import Graph
 from tensoracle_cli.ir.precision import FP32, AnyPrecision
 from tensoracle_cli.metrics.limits import Limits
 from tensoracle_cli.metrics.tally import Sample, Values, tally
-from tensoracle_cli.metrics.verdict import Verdict
+from tensoracle_cli.metrics.verdict import Verdicts
 from tensoracle_cli.model.config import BuildConfig
 from tensoracle_cli.model.config_file import Setup
 from tensoracle_cli.model.model import LoadedModel
@@ -137,7 +136,7 @@ class Fp32Reference:
         return self.samples.or_generated(self.plain.graph.io, self.plain.shapes.profile, self.config.values)
 
     def batch(self, index: int) -> dict[str, Array]:
-        return next(islice(self.batches(), index, None))
+        return next(self.on_samples([index]).batches())
 
     def pairing(self, variant: Variant, rounding: str) -> Pairing:
         same_tensors = variant.definition is self.plain.definition
@@ -150,7 +149,8 @@ class Fp32Reference:
         def work(kind: str) -> Work:
             return self._work(kind, fingerprint.of_names(self.graph), self.digests, mask)
 
-        return Observer(self.graph, self.batches, self.samples.names, mask, self.listener, self.backend, work)
+        is_ours = mask is not None and mask == self.samples.padding  # It need not fit any matmul.
+        return Observer(self.graph, self.batches, self.samples.names, mask, self.listener, self.backend, work, is_ours)
 
     def _work(self, kind: str, *shaping: object) -> Work:
         """The cached work of one kind on this graph and backend. `shaping` has whatever else it depends on."""
@@ -187,20 +187,28 @@ class Fp32Reference:
 
     def _named(self, error: InputError, index: int) -> InputError:
         """The error, with the name of the sample that caused it."""
-        if self.samples.from_samples and not error.message.startswith(tuple(map(str, self.samples.files()))):
+        if self.samples.from_samples and not error.message.startswith(self._prefixes()):
             error.message = f"{self.samples.names[index]}: {error.message}"
         return error
 
-    def tally(
-        self, outputs: Outputs, against: References, limits: Limits, precision: AnyPrecision
-    ) -> dict[str, Verdict]:
+    def _prefixes(self) -> tuple[str, ...]:
+        """How the message of an error starts that names its sample already."""
+        return tuple(self.samples.names if self.samples.is_raw else map(str, self.samples.files()))
+
+    def tally(self, outputs: Outputs, against: References, limits: Limits, precision: AnyPrecision) -> Verdicts:
         def mask(index: int, name: str) -> Array:
             return (
                 next(self.batches())[name] if self.is_generated else self.samples.load(index, name, self.graph.inputs)
             )
 
+        def arrays(index: int) -> dict[str, Array]:
+            return self.batch(index) | self.samples.labels(index)
+
         names = self.samples.names if self.samples.from_samples else [None]
-        samples = [Sample(name, partial(mask, index), self.shares_axes) for index, name in enumerate(names)]
+        samples = [
+            Sample(name, partial(mask, index), self.shares_axes, partial(arrays, index))
+            for index, name in enumerate(names)
+        ]
         counted = progress.counted("comparing", outputs, len(names), has_bar=False)
         return tally(counted, against, limits, str(precision), samples)
 
@@ -221,6 +229,8 @@ class Fp32Reference:
         limits.named_outputs(self.graph.outputs)
         for name in limits.masks:
             self.require_mask(name)
+        if "accuracy_drop" in limits.tasks.names and not self.samples.label_name:
+            raise InputError("accuracy_drop needs labels", hint="Name their column, or their array, with --label NAME.")
         if not self.samples.from_samples and limits.any_per_sample:
             self.listener.warn("with no --samples there is one sample, so --per-sample changes nothing")
 

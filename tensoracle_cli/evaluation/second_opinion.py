@@ -24,11 +24,12 @@ class SecondOpinion:
         from tensoracle_cli.sources.onnx.runtime import Runtime
 
         self._fp32 = fp32
-        source = fp32.model.source
-        if not source.is_onnx:
+        path = fp32.model.source.onnx_file()
+        if path is None:
             raise InputError(f"{NAME} runs only ONNX files", hint="`tensoracle export` writes a recipe as one.")
+        self._path = path
         with progress.step(f"running {NAME}"):
-            runtime = Runtime(source.path)
+            runtime = Runtime(path)
             fixed = dict(fp32.plain.definition.fixed_inputs)
             self.version = runtime.version
             self.outputs = fp32.outputs_of(lambda batch: runtime.run(batch | fixed))
@@ -52,7 +53,7 @@ class SecondOpinion:
         from tensoracle_cli.sources.onnx.runtime import Runtime
 
         with progress.step(f"running {NAME} node by node"):
-            runtime = Runtime(self._fp32.model.source.path, every_value=True)
+            runtime = Runtime(self._path, every_value=True)
             theirs = runtime.run({**batch, **self._fp32.plain.definition.fixed_inputs})
         names = self._fp32.plain.definition.tensor_names
         errors: dict[str, float] = {}

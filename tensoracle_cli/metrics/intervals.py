@@ -63,24 +63,29 @@ def wilson(share: float, count: int) -> Interval:
 
 
 def _by_resampling(samples: Sequence[SampleSums]) -> dict[str, Interval | None]:
-    """Draw as many samples again, with replacement, and take each figure of each draw."""
+    """Take each figure of each draw."""
     unit = max(each for sample in samples for each in sample.squares) or Decimal(1)  # So that float64 holds them.
     table = np.array([[*(float(each / unit) for each in sample.squares), *sample.counts] for sample in samples])
-    random = np.random.default_rng(0)
-    chances = np.full(len(samples), 1 / len(samples))
     with np.errstate(all="ignore"):
-        draws = [random.multinomial(len(samples), chances, _AT_ONCE) @ table for _ in range(_RESAMPLES // _AT_ONCE)]
-        dd, rr, cc, cr, elements, outside, rows, *totals = np.concatenate(draws).T
+        dd, rr, cc, cr, elements, outside, rows, *totals = resampled(table).T
         figures = {
             "relative_l2_error": np.where(dd == 0, 0, np.sqrt(dd / rr)),
             "cosine_similarity": (cr / np.sqrt(cc) / np.sqrt(rr)).clip(-1, 1),
             "outside_tolerance_fraction": outside / elements,
         }
         figures |= {metric.figure: total / rows for metric, total in zip(ROW_METRICS, totals, strict=True)}
-    return {key: _middle(values) for key, values in figures.items()}
+    return {key: middle(values) for key, values in figures.items()}
 
 
-def _middle(values: Array) -> Interval | None:
+def resampled(table: Array) -> Array:
+    """Draw as many of a table's rows again, with replacement, many times. Gives the sum of each draw."""
+    random = np.random.default_rng(0)
+    chances = np.full(len(table), 1 / len(table))
+    draws = [random.multinomial(len(table), chances, _AT_ONCE) @ table for _ in range(_RESAMPLES // _AT_ONCE)]
+    return np.concatenate(draws)
+
+
+def middle(values: Array) -> Interval | None:
     """The middle 90%. A draw for which the figure has no meaning is left out."""
     values = values[~np.isnan(values)]
     if not values.size:
@@ -101,11 +106,17 @@ class Doubt(NamedTuple):
 def doubts(
     figures: OutputComparison, limit: Limit, found: Mapping[str, Interval | None], samples: int
 ) -> Iterator[Doubt]:
-    """An interval narrows with the square root of the number of samples."""
     for name, bound in limit.given().items():
-        interval = found.get(LIMITED[name][0]) if name in LIMITED and not limit.per_sample else None
-        if interval and interval[0] < bound < interval[1]:
-            value = getattr(figures, LIMITED[name][0])
-            reach = value - interval[0] if bound < value else interval[1] - value
-            needed = None if bound == value else max(samples + 1, math.ceil(samples * (reach / (bound - value)) ** 2))
-            yield Doubt(name, bound, interval, needed)
+        if name in LIMITED and not limit.per_sample:
+            key = LIMITED[name][0]
+            if each := doubt(name, bound, getattr(figures, key), found.get(key), samples):
+                yield each
+
+
+def doubt(name: str, bound: float, value: float, interval: Interval | None, samples: int) -> Doubt | None:
+    """An interval narrows with the square root of the number of samples."""
+    if not (interval and interval[0] < bound < interval[1]):
+        return None
+    reach = value - interval[0] if bound < value else interval[1] - value
+    needed = None if bound == value else max(samples + 1, math.ceil(samples * (reach / (bound - value)) ** 2))
+    return Doubt(name, bound, interval, needed)

@@ -3,7 +3,7 @@
 import math
 import sys
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from tensoracle_cli.declaration import matching
 from tensoracle_cli.errors import InputError, listing, suggest
 from tensoracle_cli.files import read_toml
 from tensoracle_cli.metrics.row_metrics import ROW_METRICS
+from tensoracle_cli.metrics.task_limits import SIDES, TaskLimits, checked_bound
 
 _WHOLE = ("atol", "rtol", "max_rel_l2", "min_cosine")
 _BOUNDS = (*_WHOLE, *(metric.limit for metric in ROW_METRICS))
@@ -88,12 +89,22 @@ class Limits:
     tables: dict[tuple[str | None, str | None], Limit] = field(default_factory=dict)
     flags: Limit = field(default_factory=Limit)
     path: Path | None = None
+    tasks: TaskLimits = field(default_factory=TaskLimits)
+    padding: str | None = None  # The mask of batches that we have padded. It applies to the outputs that it fits.
 
     def __bool__(self) -> bool:
-        return bool(self.flags) or self.path is not None
+        return bool(self.flags or self.tasks.flags) or self.path is not None
+
+    def with_metrics(self, flagged: TaskLimits) -> "Limits":
+        """These limits with those of --min and --max, and with every metric that they name loaded."""
+        return replace(self, tasks=self.tasks.loaded(flagged.flags, flagged.function_flags))
+
+    def applies_to(self, precision: str, outputs: Collection[str]) -> bool:
+        has_task_bounds = any(each.bounds for each in self.tasks.of(precision))
+        return has_task_bounds or any(self.of(precision, name) for name in outputs)
 
     def of(self, precision: str | None, output: str) -> Limit:
-        merged: dict[str, Any] = {}
+        merged: dict[str, Any] = {"mask": self.padding}
         for scope in dict.fromkeys((None, precision)):
             globs = [name for each, name in self.tables if each == scope and name and fnmatchcase(output, name)]
             for limit in (self.tables.get((scope, name), Limit()) for name in (None, *globs, output)):
@@ -102,12 +113,13 @@ class Limits:
 
     def tightened(self, factor: float) -> "Limits":
         tables = {key: limit.tightened(factor) for key, limit in self.tables.items()}
-        return Limits(tables, self.flags.tightened(factor), self.path)
+        tasks = replace(self.tasks, share=self.tasks.share * factor)
+        return replace(self, tables=tables, flags=self.flags.tightened(factor), tasks=tasks)
 
     def without_bounds(self, **options: bool) -> "Limits":
         """The same masks and switches, and any further ones, with nothing to meet."""
         tables = {key: Limit.of(limit.options()) for key, limit in self.tables.items()}
-        return Limits(tables, Limit.of(self.flags.options() | options), self.path)
+        return Limits(tables, Limit.of(self.flags.options() | options), self.path, padding=self.padding)
 
     @property
     def precisions(self) -> list[str]:
@@ -115,7 +127,8 @@ class Limits:
 
     @property
     def masks(self) -> list[str]:
-        return sorted({limit.mask for limit in (self.flags, *self.tables.values()) if limit.mask})
+        named = sorted({limit.mask for limit in (self.flags, *self.tables.values()) if limit.mask})
+        return named or ([self.padding] if self.padding else [])
 
     @property
     def any_per_sample(self) -> bool:
@@ -147,17 +160,26 @@ def _read_table(limits: Limits, table: Any, precision: str | None, output: str |
     where = f"[{'.'.join(scope)}] of {limits.path}" if scope else str(limits.path)
     if not isinstance(table, dict):
         raise InputError(f"{where} must be a table")
-    nested = () if output is not None else ("output",) if precision is not None else ("precision", "output")
+    nested: tuple[str, ...] = ()
+    if output is None:
+        nested = ("precision", "output", *SIDES) if precision is None else ("output", *SIDES)
     for key, value in table.items():
         if key not in (*_NAMES, *nested):
             dotted = " Quote a name that has dots in it." if output is not None and isinstance(value, dict) else ""
             raise InputError(
-                f"{where} has an unknown key {key!r}", hint=f"The keys are: {listing((*_NAMES, *nested))}.{dotted}"
+                f"{where} has an unknown key {key!r}", hint=f"The keys are: {listing((*_NAMES, *nested), 20)}.{dotted}"
             )
         if key in nested and not isinstance(value, dict):
-            raise InputError(f"{key} in {where} must be a table, as in [{key}.NAME]")
+            example = f"[{key}]" if key in SIDES else f"[{key}.NAME]"
+            raise InputError(f"{key} in {where} must be a table, as in {example}")
     try:
         limits.tables[precision, output] = Limit.of({name: table[name] for name in _NAMES if name in table})
+        if output is None:
+            limits.tasks.tables[precision] = {
+                (side, name): checked_bound(f"{name} under [{side}]", value)
+                for side in SIDES
+                for name, value in table.get(side, {}).items()
+            }
     except InputError as error:
         raise InputError(f"{where}: {error.message}") from None
     for name, inner in table.get("precision", {}).items():

@@ -32,6 +32,12 @@ def fits(mask: Shape, shape: Shape) -> bool:
     return shape[: len(mask)] == mask
 
 
+def padded_outputs(mask: Shape, outputs: Mapping[str, Shape], shares_axes: Callable[[str], bool | None]) -> list[str]:
+    """The outputs that have the positions of batches that we padded. There may be none, as in a classifier."""
+    known = {name: shares_axes(name) for name, shape in outputs.items() if fits(mask, shape)}
+    return [name for name, shares in known.items() if shares or (shares is None and len(outputs[name]) > len(mask))]
+
+
 def coverage(
     name: str, mask: Shape, outputs: Mapping[str, Shape], shares_axes: Callable[[str], bool | None]
 ) -> Coverage:

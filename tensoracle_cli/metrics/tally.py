@@ -15,8 +15,9 @@ from tensoracle_cli.metrics.comparison import Accumulator, shape_problem
 from tensoracle_cli.metrics.intervals import SampleSums, intervals
 from tensoracle_cli.metrics.limits import Limit, Limits
 from tensoracle_cli.metrics.lost_parts import LostParts
-from tensoracle_cli.metrics.masks import coverage, kept_positions
-from tensoracle_cli.metrics.verdict import Verdict, judge, missing_problem, pair_names, unpaired
+from tensoracle_cli.metrics.masks import coverage, kept_positions, padded_outputs
+from tensoracle_cli.metrics.task_tally import TaskTally
+from tensoracle_cli.metrics.verdict import Verdict, Verdicts, judge, missing_problem, pair_names, unpaired
 from tensoracle_cli.tensors.stored import StoredTensor
 
 Values = Array | StoredTensor
@@ -35,6 +36,7 @@ class Sample(NamedTuple):
     mask: Callable[[str], Array] = _no_mask
     # Whether a mask's axes are an output's leading ones, by their names. None where nothing tells.
     shares_axes: Callable[[str, str], bool | None] = _not_known
+    arrays: Callable[[], Mapping[str, Array]] = dict  # Its inputs and labels, for the task metrics.
 
 
 @dataclass
@@ -56,6 +58,10 @@ class Tally:
         self._rows = rows
         self._outputs: dict[str, _Output] = {}
         self.unreferenced: dict[str, str | None] = {}  # An output -> the first sample whose reference lacks it.
+        is_per_sample = bool(limits.of(precision, "").per_sample)
+        self._tasks = {
+            limit.metric.name: TaskTally(limit, is_per_sample=is_per_sample) for limit in limits.tasks.of(precision)
+        }
 
     def add(self, candidate: Mapping[str, Values], reference: Mapping[str, Values], sample: Sample) -> None:
         pairs = pair_names(candidate, reference)
@@ -75,9 +81,23 @@ class Tally:
             values = candidate[name]
             if isinstance(values, np.ndarray) and has_nonfinite(values, self._limits.of(self._precision, name)):
                 self._output(name).problem = f"it has non-finite values{where}, and no reference"
+        if self._tasks:
+            self._add_to_tasks(candidate, {name: reference[theirs] for theirs, name in names.items()}, sample)
 
-    def verdicts(self) -> dict[str, Verdict]:
-        return {name: self._verdict(name, output) for name, output in self._outputs.items()}
+    def verdicts(self) -> Verdicts:
+        outputs = {name: self._verdict(name, output) for name, output in self._outputs.items()}
+        return Verdicts(outputs, {name: task.verdict() for name, task in self._tasks.items()})
+
+    def _add_to_tasks(self, candidate: Mapping[str, Values], reference: Mapping[str, Values], sample: Sample) -> None:
+        if any(name not in candidate or candidate[name].shape != each.shape for name, each in reference.items()):
+            for task in self._tasks.values():
+                task.refuse("it is undefined, as the outputs and the reference do not pair up")
+            return
+        ours = {name: _loaded(values) for name, values in candidate.items()}
+        theirs = {name: _loaded(values) for name, values in reference.items()}
+        arrays = sample.arrays()
+        for task in self._tasks.values():
+            task.add(ours, theirs, arrays, sample.name)
 
     def _output(self, name: str) -> _Output:
         if name not in self._outputs:
@@ -102,7 +122,11 @@ class Tally:
         for mask_name in dict.fromkeys(filter(None, named.values())):
             mask = kept_positions(sample.mask(mask_name), f"the mask {mask_name!r}")
             outputs = {name: shape for name, shape in shapes.items() if named[name] == mask_name}
-            covered = coverage(mask_name, mask.shape, outputs, partial(sample.shares_axes, mask_name))
+            shares_axes = partial(sample.shares_axes, mask_name)
+            if mask_name == self._limits.padding:
+                found |= dict.fromkeys(padded_outputs(mask.shape, outputs, shares_axes), mask)
+                continue
+            covered = coverage(mask_name, mask.shape, outputs, shares_axes)
             found |= dict.fromkeys(covered.masked, mask)
             for name in covered.doubtful:
                 self._output(name).mask_is_doubtful = True
@@ -165,8 +189,11 @@ def _feed(accumulator: Accumulator, ours: Values, theirs: Values, mask: Array | 
     if isinstance(ours, StoredTensor) and isinstance(theirs, StoredTensor):
         streaming.accumulate(accumulator, ours, theirs, mask)
     else:
-        ours, theirs = (side.load() if isinstance(side, StoredTensor) else side for side in (ours, theirs))
-        accumulator.add_arrays(ours, theirs, mask)
+        accumulator.add_arrays(_loaded(ours), _loaded(theirs), mask)
+
+
+def _loaded(values: Values) -> Array:
+    return values.load() if isinstance(values, StoredTensor) else values
 
 
 def tally(
@@ -175,7 +202,7 @@ def tally(
     limits: Limits | None = None,
     precision: str | None = None,
     samples: Collection[Sample] | None = None,
-) -> dict[str, Verdict]:
+) -> Verdicts:
     """Compare the outputs of each sample, and give a verdict on each output.
 
     With no limits, just the figures of the whole arrays, in which equal infinities agree.

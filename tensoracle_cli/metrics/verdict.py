@@ -10,6 +10,7 @@ from tensoracle_cli.metrics.comparison import Accumulator, OutputComparison
 from tensoracle_cli.metrics.intervals import Doubt, Interval, doubts
 from tensoracle_cli.metrics.limits import Limit
 from tensoracle_cli.metrics.row_metrics import ROW_METRICS
+from tensoracle_cli.metrics.task_tally import TaskVerdict
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,45 @@ class Verdict:
         """A key by which to find the worst sample."""
         found = self.comparison.relative_l2_error if self.share_of_limit is None else self.share_of_limit
         return math.inf if found is None else found
+
+
+class Verdicts(dict[str, Verdict]):
+    """Each output's verdict, by its name. Those of the task metrics are beside them."""
+
+    def __init__(
+        self, outputs: Mapping[str, Verdict] | None = None, metrics: Mapping[str, TaskVerdict] | None = None
+    ) -> None:
+        super().__init__(outputs or {})
+        self.metrics = dict(metrics or {})
+
+    @property
+    def named(self) -> list[tuple[str, Verdict | TaskVerdict]]:
+        return [*self.items(), *self.metrics.items()]
+
+    @property
+    def every(self) -> list[Verdict | TaskVerdict]:
+        return [*self.values(), *self.metrics.values()]
+
+    @property
+    def passed(self) -> bool | None:
+        return overall(each.passed for each in self.every)
+
+    @property
+    def has_task_bounds(self) -> bool:
+        return any(each.bounds for each in self.metrics.values())
+
+    @property
+    def has_limits(self) -> bool:
+        return self.has_task_bounds or any(each.limit for each in self.values())
+
+    @property
+    def problems(self) -> list[str]:
+        """Why it fails, each after the name of its output or metric."""
+        return [f"{name}: {problem}" for name, each in self.named if each.passed is False for problem in each.problems]
+
+    @property
+    def worst_failed_sample(self) -> str | None:
+        return next((each.worst_sample for each in self.every if each.passed is False and each.worst_sample), None)
 
 
 def overall(results: Iterable[bool | None]) -> bool | None:

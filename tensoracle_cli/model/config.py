@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from tensoracle_cli.declaration import BuilderSettings, InputShape, ValueRange
+from tensoracle_cli.declaration import AxisRange, BuilderSettings, InputShape, ValueRange
 from tensoracle_cli.ir.precision import AnyPrecision, Float
 from tensoracle_cli.quantization.policy import Policy, Rule
 
@@ -20,6 +20,8 @@ class BuildConfig:
     accumulate: Float = Float.FP32  # What fp16 matmuls sum in.
     widen: bool = False  # Take a narrow ONNX file to fp32 first, even for the precision that it has.
     shapes: Mapping[str, InputShape] = field(default_factory=dict)  # By an input's name, or a glob.
+    axes: Mapping[str, AxisRange] = field(default_factory=dict)  # By an axis's name. These win over `shapes`.
+    default_axes: Mapping[str, AxisRange] = field(default_factory=dict)  # These give way to `shapes`.
     values: Mapping[str, ValueRange] = field(default_factory=dict)
     builder: BuilderSettings | None = None  # None takes the source's own.
 

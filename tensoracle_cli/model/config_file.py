@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tensoracle_cli import support
-from tensoracle_cli.declaration import BuilderSettings, parse_input_shape, parse_value_range
+from tensoracle_cli.declaration import BuilderSettings, parse_axis_range, parse_input_shape, parse_value_range
 from tensoracle_cli.errors import InputError, suggest
 from tensoracle_cli.files import read_toml
 from tensoracle_cli.ir.precision import Float
@@ -30,7 +30,10 @@ _TYPES: dict[str, type] = {
     "library": str,
     "allow_untested_sm": bool,
     "plugin": list,
+    "task": str,
+    "revision": str,
     "shape": dict,
+    "axis": dict,
     "values": dict,
     "set": dict,
 }
@@ -82,6 +85,8 @@ def _setup_from(entries: Mapping[str, Any], folder: Path, source: Source) -> Set
         sm=support.parse_sm(str(entries["sm"])) if "sm" in entries else None,
         allow_untested_sm=entries.get("allow_untested_sm", False),
         plugins=tuple(folder / name for name in entries.get("plugin", ())),
+        task=entries.get("task"),
+        revision=entries.get("revision"),
     )
     config = BuildConfig(
         precision=parse_precision(entries["precision"]) if "precision" in entries else None,
@@ -90,6 +95,7 @@ def _setup_from(entries: Mapping[str, Any], folder: Path, source: Source) -> Set
         scales=tuple(folder / name for name in entries.get("scales", ())),
         accumulate=Float(entries.get("accumulate", "fp32")),
         shapes={name: parse_input_shape(text) for name, text in _texts(entries, "shape").items()},
+        axes={name: parse_axis_range(text) for name, text in _texts(entries, "axis").items()},
         values={name: parse_value_range(text) for name, text in _texts(entries, "values").items()},
         builder=BuilderSettings(optimization_level=entries["optimization_level"])
         if "optimization_level" in entries
@@ -115,6 +121,8 @@ def config_text(source: Source, config: BuildConfig, folder: Path) -> str:
     """The text of a config file in this folder. Files that lie elsewhere get absolute paths, so that it can move."""
     import tomli_w
 
+    assert not config.default_axes, "a file has no place for them, so they must be made explicit first"
+
     def name_of(path: Path) -> str:
         return path.name if path.parent == folder else os.path.abspath(path)
 
@@ -129,7 +137,10 @@ def config_text(source: Source, config: BuildConfig, folder: Path) -> str:
         "library": source.library,
         "allow_untested_sm": source.allow_untested_sm,
         "plugin": list(map(name_of, source.plugins)),
+        "task": source.task,
+        "revision": source.checkpoint and source.checkpoint.revision,
         "shape": {name: str(shape) for name, shape in config.shapes.items()},
+        "axis": {name: str(sizes) for name, sizes in config.axes.items()},
         "values": {name: str(values) for name, values in config.values.items()},
         "set": dict(source.settings),
     }

@@ -40,7 +40,8 @@ class LoadedModel:
     def at(self, config: BuildConfig, *, need_shapes: bool = True) -> Variant:
         tensors = self._tensors_with(config.scales)
         definition = self._definition(config, widened=self.widens(config))
-        shapes = resolve_shapes(definition.graph, config.shapes, definition.declaration.inputs, self.samples)
+        declared = definition.declaration.inputs
+        shapes = resolve_shapes(definition.graph, config, declared, definition.traced_axes, self.samples)
         if need_shapes:
             shapes.require_all(definition.graph)
         ranges = {name: each for name, each in config.values.items() if name not in definition.fixed_inputs}

@@ -1,59 +1,141 @@
-"""Each input's profile: from --shape, else from the declaration, else from the samples."""
+"""Each input's profile: from --axis and --shape, else from what the source declares, else from the samples."""
 
 import math
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
-from tensoracle_cli.declaration import InputShape, ValueRange, format_shape, matching
+from tensoracle_cli.declaration import AxisRange, InputShape, TracedAxis, ValueRange, format_shape, matching
 from tensoracle_cli.errors import InputError, listing
 from tensoracle_cli.ir.graph import Graph
+from tensoracle_cli.model.config import BuildConfig
 from tensoracle_cli.samples.samples import Samples
+
+Place = tuple[str, int]  # An input, and one of its axes.
 
 
 @dataclass
 class Shapes:
     profile: dict[str, InputShape] = field(default_factory=dict)
-    from_data: dict[str, str] = field(default_factory=dict)
+    from_data: dict[str, str] = field(default_factory=dict)  # The samples' span, for each input that took from it.
     unknown: list[str] = field(default_factory=list)
+    ranges: dict[Place, AxisRange] = field(default_factory=dict)  # Of each axis that is known.
+    givers: dict[Place, str] = field(default_factory=dict)  # What gave each of those, as a message names it.
 
     def require_all(self, graph: Graph) -> None:
         for name in self.unknown:
             shape = graph.tensors[graph.inputs[name]].shape
             example = format_shape(max(size, 1) for size in shape)
+            axis = next(axis_name(graph, (name, at)) for at in range(len(shape)) if (name, at) not in self.ranges)
             raise InputError(
                 f"input {name!r} has the dynamic shape {format_shape(shape)}, and nothing says what it may be",
-                hint=f"Pass --shape {name}={example} or --shape {name}=MIN:OPT:MAX, or give the recipe a declaration.",
+                hint=f"Pass --shape {name}={example} or --shape {name}=MIN:OPT:MAX, or --axis {axis}=MIN:OPT:MAX for "
+                "each dynamic axis, or give the recipe a declaration.",
             )
+
+
+FROM_AXIS = "--axis"
+FROM_SHAPE = "--shape"
+FROM_DEFAULT = "the default range"
+FROM_EXAMPLE = "the example"
+FROM_DECLARATION = "the declaration"
+FROM_NETWORK = "the network"
+FROM_DATA = "the data"
+
+
+def axis_name(graph: Graph, place: Place) -> str:
+    return graph.dimension_names.get(place) or f"{place[0]}.{place[1]}"
+
+
+def dynamic_places(graph: Graph) -> list[Place]:
+    return [(name, at) for name, spec in graph.io.inputs.items() for at, size in enumerate(spec.shape) if size < 0]
 
 
 def resolve_shapes(
-    graph: Graph, flags: Mapping[str, InputShape], declared: Mapping[str, InputShape], samples: Samples
+    graph: Graph,
+    config: BuildConfig,
+    declared: Mapping[str, InputShape],
+    traced: Mapping[str, TracedAxis],
+    samples: Samples,
 ) -> Shapes:
     inputs = graph.io.inputs
-    shapes = Shapes()
     for name in declared.keys() - inputs.keys():
-        raise _not_an_input("the declaration", name, inputs)
-    flags = _expanded(flags, inputs)
+        raise _not_an_input(FROM_DECLARATION, name, inputs)
+    flagged = _expanded(config.shapes, inputs)
+    declared = {name: shape for name, shape in declared.items() if name not in flagged}
+    shapes = Shapes()
+
+    def give(giver: str, ranges: Mapping[Place, AxisRange]) -> None:
+        """What is given first wins."""
+        for place in ranges.keys() - shapes.ranges.keys():
+            shapes.ranges[place] = ranges[place]
+            shapes.givers[place] = giver
+
+    give(FROM_NETWORK, _fixed_axes(graph))
+    give(FROM_AXIS, _by_place(graph, config.axes))
+    give(FROM_SHAPE, _by_axis(graph, flagged, FROM_SHAPE))
+    give(FROM_DEFAULT, _by_place(graph, config.default_axes))
+    give(FROM_DECLARATION, _by_axis(graph, declared, FROM_DECLARATION))
+    for place in dynamic_places(graph):
+        if axis := traced.get(axis_name(graph, place)):
+            give(FROM_DEFAULT if axis.is_usual else FROM_EXAMPLE, {place: axis.default})
     for name, spec in inputs.items():
-        chosen, giver = (flags[name], "--shape") if name in flags else (declared.get(name), "the declaration")
-        if chosen is None and -1 not in spec.shape:
-            chosen = InputShape.fixed(spec.shape)
-        elif chosen is None and samples:
-            chosen = samples.span(name, inputs)
-            giver = "the data"
-            shapes.from_data[name] = str(chosen)
-        if chosen is None:
+        places = [(name, at) for at in range(len(spec.shape))]
+        if samples and not shapes.ranges.keys() >= set(places):
+            span = samples.span(name, inputs)
+            shapes.from_data[name] = str(span)
+            give(FROM_DATA, _by_axis(graph, {name: span}, FROM_DATA))
+        if shapes.ranges.keys() >= set(places):
+            shapes.profile[name] = InputShape(*(tuple(shapes.ranges[each][at] for each in places) for at in range(3)))
+        else:
             shapes.unknown.append(name)
-            continue
-        fits = len(chosen.min) == len(spec.shape) and all(
-            size < 0 or size == low == high for size, low, high in zip(spec.shape, chosen.min, chosen.max, strict=True)
+    _require_traced(graph, shapes, traced)
+    return shapes
+
+
+def _fixed_axes(graph: Graph) -> dict[Place, AxisRange]:
+    sizes = {(name, at): size for name, spec in graph.io.inputs.items() for at, size in enumerate(spec.shape)}
+    return {place: AxisRange(size, size, size) for place, size in sizes.items() if size >= 0}
+
+
+def _by_axis(graph: Graph, shapes: Mapping[str, InputShape], giver: str) -> dict[Place, AxisRange]:
+    found: dict[Place, AxisRange] = {}
+    for name, shape in shapes.items():
+        taken = graph.tensors[graph.inputs[name]].shape
+        ranges = list(map(AxisRange, shape.min, shape.opt, shape.max))
+        fits = len(ranges) == len(taken) and all(
+            size < 0 or size == each.min == each.max for size, each in zip(taken, ranges, strict=True)
         )
         if not fits:
-            raise InputError(
-                f"{giver} gives {name!r} the shape {chosen}, but the network takes {format_shape(spec.shape)}"
-            )
-        shapes.profile[name] = chosen
-    return shapes
+            raise InputError(f"{giver} gives {name!r} the shape {shape}, but the network takes {format_shape(taken)}")
+        found |= {(name, at): each for at, each in enumerate(ranges)}
+    return found
+
+
+def _by_place(graph: Graph, axes: Mapping[str, AxisRange]) -> dict[Place, AxisRange]:
+    """`x.0` stands for every axis that has the same name as that one."""
+    names = {place: axis_name(graph, place) for place in dynamic_places(graph)}
+    found: dict[Place, AxisRange] = {}
+    for given, sizes in axes.items():
+        name = given
+        if given not in names.values() and (parts := re.fullmatch(r"(.+)\.([0-9]{1,2})", given)):
+            name = names.get((parts[1], int(parts[2])), given)
+        if name not in names.values():
+            hint = f"The dynamic axes are: {listing(dict.fromkeys(names.values()))}."
+            raise InputError(f"--axis names {given!r}, which is not a dynamic axis", hint=hint)
+        for place in (place for place, each in names.items() if each == name):
+            if found.setdefault(place, sizes) != sizes:
+                raise InputError(f"--axis gives the axis {name!r} two different ranges")
+    return found
+
+
+def _require_traced(graph: Graph, shapes: Shapes, traced: Mapping[str, TracedAxis]) -> None:
+    """Beyond its bounds, an export would run and give something else than its model."""
+    for place, sizes in shapes.ranges.items():
+        name = axis_name(graph, place)
+        if (axis := traced.get(name)) and (sizes.min < axis.lowest or sizes.max > axis.highest):
+            bound = f"at most {axis.highest}" if sizes.max > axis.highest else f"at least {axis.lowest}"
+            raise InputError(f"the axis {name!r} would be {sizes}, and the model as it was traced takes {bound}")
 
 
 def _expanded(flags: Mapping[str, InputShape], inputs: Collection[str]) -> dict[str, InputShape]:

@@ -108,6 +108,7 @@ class Prebuilder:
         while self._queued and len(self._running) < self._builders:
             name = next(iter(self._queued))
             environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}  # So that it runs this very code.
+            environment["HF_HUB_OFFLINE"] = "1"  # A checkpoint has been downloaded, and its revision is in the config.
             nowhere = subprocess.DEVNULL
             self._running[name] = subprocess.Popen(
                 self._queued.pop(name), env=environment, stdin=nowhere, stdout=nowhere, stderr=nowhere

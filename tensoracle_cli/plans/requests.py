@@ -111,6 +111,9 @@ def _describe(source: Source, config: BuildConfig) -> Json:
     }
     if is_narrow and policy.path:
         described["policy"] = digest.of_files([policy.path])[0]
+    for part, axes in (("axes", config.axes), ("default_axes", config.default_axes)):
+        if axes:
+            described[part] = {name: str(sizes) for name, sizes in sorted(axes.items())}
     if source.plugins:
         described["plugins"] = digest.of_files(source.plugins)
     if config.builder:

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from tensoracle_cli.arrays import Array
 from tensoracle_cli.declaration import EngineIO, InputShape, ValueRange, format_shape
 from tensoracle_cli.dtypes import is_float
 from tensoracle_cli.errors import InputError, listing
+from tensoracle_cli.metrics.task_metrics.metric import LABELS
 from tensoracle_cli.process.listener import Listener
 from tensoracle_cli.tensors.convert import conform, require_names
 from tensoracle_cli.tensors.folders import list_samples
@@ -19,7 +21,17 @@ from tensoracle_cli.tensors.headers import TensorFile, open_tensors
 from tensoracle_cli.tensors.stored import StoredTensor
 
 Ranges = Mapping[str, ValueRange]
-Batch = list[tuple[str | None, TensorFile]]  # Each file, and the input that the user named for it.
+
+
+class Batch(NamedTuple):
+    files: Sequence[tuple[str | None, TensorFile]]  # Each file, and the input that the user named for it.
+    name: str = ""  # For people.
+    labels: StoredTensor | None = None
+
+    @property
+    def path(self) -> Path:
+        """Its outputs and its reference go by this file's name."""
+        return self.files[0][1].path
 
 
 @dataclass(frozen=True)
@@ -29,16 +41,19 @@ class Samples:
     batches: Sequence[Batch] = ()
     from_samples: bool = False
     values: Ranges = field(default_factory=dict)  # From --values. The batches must keep within them.
+    label_name: str | None = None  # From --label.
+    padding: str | None = None  # The input that is 0 where we have padded a batch.
+    is_raw: bool = False  # The batches were made from texts or pictures, and are in no files.
 
     def __bool__(self) -> bool:
         return bool(self.batches)
 
     def files(self) -> tuple[Path, ...]:
-        return tuple(file.path for batch in self.batches for _, file in batch)
+        return tuple(file.path for batch in self.batches for _, file in batch.files)
 
     @cached_property
     def names(self) -> list[str]:
-        return [batch[0][1].path.name for batch in self.batches]
+        return [batch.name for batch in self.batches]
 
     def select(self, indices: Iterable[int]) -> "Samples":
         return replace(self, batches=[self.batches[index] for index in indices])
@@ -46,6 +61,11 @@ class Samples:
     def load(self, index: int, name: str, inputs: Collection[str]) -> Array:
         """One input of one batch, as it is stored."""
         return self._bound(self.batches[index], inputs)[name].load()
+
+    def labels(self, index: int) -> dict[str, Array]:
+        """A batch's labels as `labels`, and under the user's name for them. Empty where it has none."""
+        stored = self.batches[index].labels if self.batches else None
+        return dict.fromkeys((LABELS, self.label_name or LABELS), stored.load()) if stored else {}
 
     def span(self, name: str, inputs: Collection[str]) -> InputShape:
         """The narrowest profile that takes this input in every batch.
@@ -66,7 +86,7 @@ class Samples:
 
     def arrays(self, io: EngineIO, profile: Mapping[str, InputShape]) -> Iterator[dict[str, Array]]:
         """Give one batch at a time, checked and in the network's types."""
-        for batch in self.batches or [[]]:
+        for batch in self.batches or [Batch([])]:
             try:
                 given = {name: tensor.load() for name, tensor in self._bound(batch, io.inputs).items()}
                 fixed = {name: given.pop(name) for name in self.values if name in given and name not in io.inputs}
@@ -74,7 +94,7 @@ class Samples:
                 _require_within(arrays | fixed, self.values)
             except InputError as error:
                 if self.from_samples:
-                    error.message = f"{batch[0][1].path}: {error.message}"
+                    error.message = f"{batch.name if self.is_raw else batch.path}: {error.message}"
                 raise
             yield arrays
 
@@ -87,7 +107,7 @@ class Samples:
     def _bound(self, batch: Batch, inputs: Collection[str]) -> dict[str, StoredTensor]:
         """Match a batch's arrays to the inputs by name. It may also have an input that --values has made a constant."""
         bound: dict[str, StoredTensor] = {}
-        for asked, file in batch:
+        for asked, file in batch.files:
             for name, tensor in _offered(asked, file, inputs).items():
                 if name in bound:
                     raise InputError(f"both {bound[name].path} and {file.path} give the input {name!r}")
@@ -103,22 +123,42 @@ def _require_within(arrays: Mapping[str, Array], values: Ranges) -> None:
 
 
 def open_samples(
-    inputs: Sequence[str], samples: Path | None = None, listener: Listener | None = None, values: Ranges | None = None
+    inputs: Sequence[str],
+    samples: Path | None = None,
+    listener: Listener | None = None,
+    values: Ranges | None = None,
+    label: str | None = None,
 ) -> Samples:
+    """Open files of arrays. `label` names an array in them that holds labels, and is no input."""
     if samples is None:
         named = [(name, open_tensors(path, "input")) for name, path in map(split_name, inputs)]
-        return _announced(Samples([named] if named else [], values=values or {}), listener)
+        batches = [_batch(named, label)] if named else []
+        return _announced(Samples(batches, values=values or {}, label_name=label), listener)
     if inputs:
         raise InputError("give --input or --samples, not both")
     paths, unused = list_samples(samples)
     if unused and listener:
         listener.warn(unused)
-    batches: list[Batch] = [[(None, open_tensors(path, "input").unloaded("input"))] for path in paths]
-    return _announced(Samples(batches, from_samples=True, values=values or {}), listener)
+    batches = [_batch([(None, open_tensors(path, "input").unloaded("input"))], label) for path in paths]
+    return _announced(Samples(batches, from_samples=True, values=values or {}, label_name=label), listener)
+
+
+def _batch(files: list[tuple[str | None, TensorFile]], label: str | None) -> Batch:
+    first = files[0][1]
+    if label is None:
+        return Batch(files, first.path.name)
+    labels = next((file.tensors[label] for _, file in files if label in file.tensors), None)
+    if labels is None:
+        raise InputError(f"{first.path} contains no array {label!r}", hint=f"It contains: {listing(first.tensors)}.")
+    rest = [
+        (asked, replace(file, tensors={name: each for name, each in file.tensors.items() if name != label}))
+        for asked, file in files
+    ]
+    return Batch(rest, first.path.name, labels)
 
 
 def _announced(data: Samples, listener: Listener | None) -> Samples:
-    for warning in (file.unreadable for batch in data.batches for asked, file in batch if asked is None):
+    for warning in (file.unreadable for batch in data.batches for asked, file in batch.files if asked is None):
         if warning and listener:
             listener.warn(warning)
     return data

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tensoracle_cli.evaluation.outputs import OutputStore
 from tensoracle_cli.ir.precision import AnyPrecision
-from tensoracle_cli.metrics.verdict import Verdict
+from tensoracle_cli.metrics.verdict import Verdicts
 from tensoracle_cli.model.config import BuildConfig
 from tensoracle_cli.plans.cached import Built
 from tensoracle_cli.quantization.shares import Shares
@@ -26,8 +26,8 @@ class Candidate:
     has_overflowed: bool = False
     is_dropped: bool = False  # No repair could help it.
     reason: str | None = None  # Why it was not chosen.
-    verdicts: dict[str, Verdict] | None = None  # On held-out samples, from the oracle.
-    measured: dict[str, Verdict] | None = None  # Likewise, from its engine.
+    verdicts: Verdicts | None = None  # On held-out samples, from the oracle.
+    measured: Verdicts | None = None  # Likewise, from its engine.
     samples_judged: int = 0  # How many of the held-out samples those figures are of.
     shares: Shares = field(default_factory=Shares)
     weight_bytes: int = 0
@@ -36,13 +36,14 @@ class Candidate:
     outputs: OutputStore = field(default_factory=OutputStore)
 
     @property
-    def judged(self) -> dict[str, Verdict]:
-        return self.measured or self.verdicts or {}
+    def judged(self) -> Verdicts:
+        return self.measured or self.verdicts or Verdicts()
 
     @property
     def error(self) -> float | None:
-        """The relative L2 error of the worst output that has a limit."""
-        errors = [each.comparison.relative_l2_error for each in self.judged.values() if each.limit]
+        """The relative L2 error of the worst output that has a limit. One on a task metric counts for them all."""
+        limited = [each for each in self.judged.values() if each.limit or self.judged.has_task_bounds]
+        errors = [each.comparison.relative_l2_error for each in limited]
         return None if not errors or None in errors else max(error or 0.0 for error in errors)
 
     def fail(self, reason: str) -> None:

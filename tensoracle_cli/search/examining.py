@@ -14,7 +14,6 @@ from tensoracle_cli.evaluation.reference import Fp32Reference
 from tensoracle_cli.evaluation.timing import Timer, median_in_turns, timer_for
 from tensoracle_cli.ir.precision import FP32
 from tensoracle_cli.metrics.limits import Limits
-from tensoracle_cli.metrics.verdict import overall
 from tensoracle_cli.model.config import BuildConfig
 from tensoracle_cli.model.memory_estimate import weight_bytes
 from tensoracle_cli.model.variant import Variant
@@ -150,7 +149,7 @@ class Examiner:
 
     def _is_beyond(self, candidate: Candidate, samples: Fp32Reference, factor: float) -> bool:
         verdicts = self._judgement(candidate, samples, self._limits.tightened(factor)).verdicts
-        return any(len(verdict.problems) > len(verdict.doubts) for verdict in verdicts.values())
+        return any(len(verdict.problems) > len(verdict.doubts) for verdict in verdicts.every if verdict.passed is False)
 
     def _judgement(self, candidate: Candidate, samples: Fp32Reference, limits: Limits) -> Judgement:
         """Each sample's outputs are computed once, whatever limits they are then judged by."""
@@ -162,7 +161,7 @@ class Examiner:
                 store.add(number, outputs)
         found = store.of(samples.numbers)
         verdicts = samples.tally(found, reference, limits, candidate.precision)
-        passed = overall(verdict.passed for verdict in verdicts.values())
+        passed = verdicts.passed
         if is_fp32:  # It needs no limit of its own, only finite outputs.
             passed = passed is not False
         elif passed and candidate.has_overflowed:

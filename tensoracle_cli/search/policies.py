@@ -11,7 +11,7 @@ from tensoracle_cli.evaluation.reference import Fp32Reference
 from tensoracle_cli.ir.graph import Node
 from tensoracle_cli.ir.precision import FP32, Precision
 from tensoracle_cli.metrics.limits import Limits
-from tensoracle_cli.metrics.verdict import Verdict, overall
+from tensoracle_cli.metrics.verdict import Verdicts
 from tensoracle_cli.model.config import BuildConfig
 from tensoracle_cli.model.variant import Variant
 from tensoracle_cli.oracle.blame import Blame, add_blame
@@ -41,7 +41,7 @@ class Widening(NamedTuple):
 
 class Judgement(NamedTuple):
     passed: bool
-    verdicts: dict[str, Verdict]
+    verdicts: Verdicts
 
 
 class Variants:
@@ -97,8 +97,8 @@ class PolicyEvaluator:
         outputs = fp32.outputs_of(lambda batch: oracle.run(next(batch_keys), batch))
         variants.evaluations += 1
         verdicts = fp32.tally(outputs, fp32.outputs, limits, variant.precision)
-        passed = bool(overall(verdict.passed for verdict in verdicts.values()))
-        if worst := next((each.worst_sample for each in verdicts.values() if each.passed is False), None):
+        passed = bool(verdicts.passed)
+        if worst := verdicts.worst_failed_sample:
             self._worst_sample = fp32.samples.names.index(worst)
         if oracle.first_overflow():
             variants.has_overflowed = True

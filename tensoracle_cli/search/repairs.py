@@ -52,7 +52,7 @@ class Repairs:
     def require_possible(self, precision: AnyPrecision) -> None:
         fp32 = self._fp32
         fp32.model.target.require([precision])
-        if not any(self._limits.of(str(precision), name) for name in fp32.graph.outputs) and precision != FP32:
+        if not self._limits.applies_to(str(precision), fp32.graph.outputs) and precision != FP32:
             raise UnsupportedError("none of the limits applies to it")
         if warnings := fp32.plain.definition.parser_warnings:  # The reference would be as wrong as any candidate.
             raise UnsupportedError(warnings[0])

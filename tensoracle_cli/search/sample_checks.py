@@ -39,7 +39,8 @@ def _require_limits_can_be_met(fp32: Fp32Reference, limits: Limits, precisions: 
     first = fp32.on_samples([0])
     tried = []
     for precision in precisions:
-        own = [limits.of(str(precision), name) for name in fp32.graph.outputs]
+        task_limits = limits.tasks.of(str(precision))
+        own = [*task_limits, *(limits.of(str(precision), name) for name in fp32.graph.outputs)]
         if own in tried:
             continue
         tried.append(own)
@@ -49,6 +50,17 @@ def _require_limits_can_be_met(fp32: Fp32Reference, limits: Limits, precisions: 
                     f"no plan could meet the limits on {name!r}: {verdict.problems[0]}",
                     hint="Use a limit such as --max-rel-l2 for it. A limits file can give each output its own.",
                 )
+        if any(each.bounds for each in task_limits):
+            _require_task_limits_can_be_met(fp32, limits, precision)
+
+
+def _require_task_limits_can_be_met(fp32: Fp32Reference, limits: Limits, precision: AnyPrecision) -> None:
+    verdicts = fp32.tally(fp32.outputs, fp32.outputs, limits, precision)
+    if any(each.comparison.reference_nonfinite_count for each in verdicts.values()):
+        return  # That has an error of its own.
+    for name, verdict in verdicts.metrics.items():
+        if verdict.passed is False:
+            raise InputError(f"no plan could meet the limit on {name}: even with exact outputs, {verdict.problems[0]}")
 
 
 def _require_finite_samples(fp32: Fp32Reference, limits: Limits) -> None:

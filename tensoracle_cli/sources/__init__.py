@@ -1,1 +1,1 @@
-"""From a recipe or an ONNX file to a TensorRT network."""
+"""From a recipe, an ONNX file or a PyTorch model to a TensorRT network."""

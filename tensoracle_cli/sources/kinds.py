@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 from tensoracle_cli.cache import digest
+from tensoracle_cli.errors import InputError
 from tensoracle_cli.sources.source import Source
 
 if TYPE_CHECKING:
@@ -25,7 +26,21 @@ def _digest_of_file(source: Source) -> str:
 def _open_onnx(source: Source, _: "Weights", library: "Loaded") -> "SourceReader":
     from tensoracle_cli.sources.onnx.reader import OnnxReader
 
-    return OnnxReader(source, library)
+    if source.settings:
+        raise InputError("an ONNX file has no settings for --set")
+    return OnnxReader(source.path, library)
+
+
+def _key_of_export(source: Source) -> str:
+    assert source.pytorch
+    return source.pytorch.key()
+
+
+def _open_pytorch(source: Source, _: "Weights", library: "Loaded") -> "SourceReader":
+    from tensoracle_cli.sources.pytorch.reader import PyTorchReader
+
+    assert source.pytorch
+    return PyTorchReader(source.pytorch, library)
 
 
 def _open_recipe(source: Source, weights: "Weights", library: "Loaded") -> "SourceReader":
@@ -36,6 +51,7 @@ def _open_recipe(source: Source, weights: "Weights", library: "Loaded") -> "Sour
 
 # The first that matches is taken.
 SOURCE_KINDS = (
+    SourceKind(matches=lambda source: source.pytorch is not None, identity=_key_of_export, open=_open_pytorch),
     SourceKind(matches=lambda source: source.is_onnx, identity=_digest_of_file, open=_open_onnx),
     SourceKind(matches=lambda _: True, identity=_digest_of_file, open=_open_recipe),
 )

@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 
 from tensoracle_cli.arrays import Array
 from tensoracle_cli.cache.reads import Reading
-from tensoracle_cli.declaration import EngineBuild, ValueRange
+from tensoracle_cli.declaration import EngineBuild, TracedAxis, ValueRange
 from tensoracle_cli.ir.graph import Graph
 from tensoracle_cli.ir.precision import AnyPrecision
 from tensoracle_cli.network.readback import Readback
@@ -34,6 +34,7 @@ class SourceNetwork:
     parser_warnings: Sequence[str] = ()  # Where the network is known not to be what its ONNX file says.
     fixed_inputs: Mapping[str, Array] = field(default_factory=dict)  # --values has made constants of them.
     output_axes: Mapping[tuple[str, int], str] = field(default_factory=dict)  # Their names in an ONNX file.
+    traced_axes: Mapping[str, TracedAxis] = field(default_factory=dict)  # Those of a PyTorch model.
 
 
 class SourceReader(Protocol):

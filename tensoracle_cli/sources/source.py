@@ -2,11 +2,16 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 from tensoracle_cli.engine.target import Target
 from tensoracle_cli.errors import InputError
 from tensoracle_cli.files import require_file
+from tensoracle_cli.hub.download import PREFIX
+from tensoracle_cli.sources.pytorch.checkpoint import Checkpoint
+from tensoracle_cli.sources.pytorch.model import PyTorchModel
+from tensoracle_cli.sources.pytorch.module_file import ModuleFile, defines_module
 from tensoracle_cli.tensors.locate import weight_files
 from tensoracle_cli.tensors.sniff import plan_start
 
@@ -20,23 +25,59 @@ class Source:
     sm: int | None = None
     allow_untested_sm: bool = False
     plugins: tuple[Path, ...] = ()
+    task: str | None = None  # For a checkpoint, in the place of its own.
+    revision: str | None = None  # For a checkpoint on the Hub, from --config.
 
     @property
     def is_onnx(self) -> bool:
-        return self.path.suffix.lower() == ".onnx"
+        return self.path.suffix.lower() == ".onnx" and not self.checkpoint
+
+    @cached_property
+    def checkpoint(self) -> Checkpoint | None:
+        if not (str(self.path).startswith(PREFIX) or (self.path / "config.json").is_file()):
+            if self.task:
+                raise InputError(f"--task goes with a checkpoint, such as hf:NAME, and {self.path} is none")
+            return None
+        if self.settings:
+            raise InputError("a checkpoint has no settings for --set")
+        return Checkpoint(self.path, self.task, self.revision)
+
+    @cached_property
+    def pytorch(self) -> PyTorchModel | None:
+        """The model, where it is PyTorch's. It is exported once, however often it is asked for."""
+        if self.checkpoint is None and self.path.suffix.lower() == ".py" and defines_module(self.path):
+            return ModuleFile(self.path, self.weights, self.settings)
+        return self.checkpoint
+
+    def onnx_file(self) -> Path | None:
+        """The ONNX file that is read. A recipe has none."""
+        if self.pytorch:
+            return self.pytorch.export(self.target().load()).path
+        return self.path if self.is_onnx else None
 
     def target(self) -> Target:
         return Target.here(self.library, self.sm, allow_untested=self.allow_untested_sm, plugins=self.plugins)
 
     def files(self, scales: Sequence[Path] = ()) -> tuple[Path, ...]:
         """Every file that was named, with those of `scales`. Raises where one is missing."""
-        for path in (self.path, *self.plugins):
+        own = self.pytorch.files() if self.pytorch else [self.path]
+        if not self.pytorch and not self.path.is_file() and (hint := _hint_for_no_file(self.path)):
+            found = "is a folder with no config.json" if self.path.is_dir() else "does not exist"
+            raise InputError(f"{self.path} {found}", hint=hint)
+        for path in (*own, *self.plugins):
             require_file(path)
-        if plan_start(self.path) is not None:
+        if not self.pytorch and plan_start(self.path) is not None:
             raise InputError(
                 f"{self.path} is a TensorRT plan, and this command takes a recipe or an ONNX file",
                 hint="Give it the model that the plan was built from. `tensoracle run` runs a plan, "
                 "and `tensoracle compare` judges its outputs.",
             )
         weights = (file for path in (*self.weights, *scales) for file in weight_files(path))
-        return (self.path, *self.plugins, *weights)
+        return (*own, *self.plugins, *weights)
+
+
+def _hint_for_no_file(path: Path) -> str | None:
+    if path.is_dir():
+        return "A model is a recipe, an ONNX file, a checkpoint's folder or hf:NAME."
+    looks_like_a_name = len(path.parts) == 2 and not path.parent.exists() and path.suffix not in (".py", ".onnx")
+    return f"For a model on the Hub, write {PREFIX}{path}." if looks_like_a_name else None

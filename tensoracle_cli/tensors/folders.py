@@ -8,6 +8,7 @@ from tensoracle_cli.errors import InputError, listing
 from tensoracle_cli.tensors.peers import data_set_files
 
 SUFFIXES = (".npy", ".npz", ".safetensors", ".pb", ".json")
+_WHAT_IT_TAKES = f"Each batch is one file: {listing(SUFFIXES)}. For texts, name the file itself."
 _PEERS_JSON = (b'"polygraphy_class"', b'"dimensions"', b'"array"', b'"lst"')
 
 
@@ -29,6 +30,10 @@ def _is_sample(path: Path) -> bool:
         return any(map(file.read(4096).__contains__, _PEERS_JSON))
 
 
+def has_samples(folder: Path) -> bool:
+    return is_data_set(folder) or any(_is_sample(path) for path in folder.iterdir() if not path.name.startswith("."))
+
+
 def list_samples(folder: Path) -> SampleFiles:
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder" if folder.exists() else f"{folder} does not exist")
@@ -38,7 +43,7 @@ def list_samples(folder: Path) -> SampleFiles:
     others = [path.name + "/" * path.is_dir() for path, is_sample in found.items() if not is_sample]
     if not any(found.values()):
         rest = f", only {listing(others, 3)}" if others else ""
-        raise InputError(f"{folder} contains no batch{rest}", hint=f"Each batch is one file: {listing(SUFFIXES)}.")
+        raise InputError(f"{folder} contains no batch{rest}", hint=_WHAT_IT_TAKES)
     unused = f"these in {folder} are no tensor files, and were not used: {listing(others)}" if others else None
     return SampleFiles([path for path, is_sample in found.items() if is_sample], unused)
 

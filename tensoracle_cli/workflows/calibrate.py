@@ -48,6 +48,7 @@ def calibrate(
     _require_usable(data, percentile)
     _require_replaceable(path)
     fp32 = open_reference(setup, data, listener, widens=True, backend=backend)
+    mask = mask or data.padding
     fp32.require_mask(mask)
     graph = fp32.graph
     definition = fp32.plain.definition

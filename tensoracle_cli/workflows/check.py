@@ -1,7 +1,7 @@
 """`check`: every precision's predicted and measured error, judged by the limits."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
 
@@ -63,6 +63,7 @@ def check(
     earlier: Earlier | None = None,
 ) -> Checked:
     source, config = setup
+    limits = replace(limits, padding=data.padding)
     target = source.target()
     chosen = choose_device(device, target, [FP16], backend)  # Every GPU in the table has fp16.
     limited = list(map(parse_precision, limits.precisions))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tensoracle_cli.errors import InputError, listing
-from tensoracle_cli.files import write_whole
+from tensoracle_cli.files import shipped_recipes, write_whole
 from tensoracle_cli.process import guard, progress
 from tensoracle_cli.sources import examples
 from tensoracle_cli.sources.examples import Fixture
@@ -27,17 +27,11 @@ class Written:
     files: list[str]
 
 
-def recipe_path(name: str) -> Path:
-    """The wheel carries the recipes inside the package; a checkout has them beside it."""
-    package = Path(__file__).parent.parent
-    return next(path for home in (package, package.parent) if (path := home / "recipes" / f"{name}.py").exists())
-
-
 def example(name: str, folder: Path, *, force: bool = False) -> Written:
     if name not in FIXTURES:
         raise InputError(f"there is no example {name!r}", hint=f"The examples are: {listing(FIXTURES)}.")
     fixture = FIXTURES[name]()
-    contents = {"recipe.py": recipe_path(name).read_bytes()}
+    contents = {"recipe.py": (shipped_recipes() / f"{name}.py").read_bytes()}
     with tempfile.TemporaryDirectory() as scratch, progress.scratch(Path(scratch)):
         for file, arrays in (("weights.safetensors", fixture.weights), ("inputs.npz", fixture.inputs)):
             write_tensors(Path(scratch, file), arrays)

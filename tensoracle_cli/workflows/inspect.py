@@ -1,8 +1,8 @@
-"""`inspect`: the machine, a recipe, a tensor file, a plan or a cache entry."""
+"""`inspect`: the machine, a model, a tensor file, a plan or a cache entry."""
 
 import re
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tensoracle_cli import support
@@ -12,7 +12,7 @@ from tensoracle_cli.declaration import EngineIO, InputShape
 from tensoracle_cli.dtypes import short_name
 from tensoracle_cli.engine import cuda
 from tensoracle_cli.engine.target import has, require, require_driver
-from tensoracle_cli.errors import InputError, Origin, UnsupportedError
+from tensoracle_cli.errors import InputError, Origin, TensoracleError, UnsupportedError
 from tensoracle_cli.ir.graph import Node
 from tensoracle_cli.ir.operators import Op
 from tensoracle_cli.ir.precision import FP16, FP32, AnyPrecision
@@ -31,6 +31,8 @@ from tensoracle_cli.sources.source import Source
 from tensoracle_cli.support import Library
 from tensoracle_cli.tensors.stored import StoredTensor
 from tensoracle_cli.tensors.weights import Weights
+
+_MOST_VALUES_UNASKED = 500_000_000
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,7 @@ class TensorsView:
     path: Path
     tensors: dict[str, StoredTensor]
     metadata: dict[str, str]
+    network: NetworkView | None = None  # Of a checkpoint's folder.
 
 
 @dataclass(frozen=True)
@@ -105,7 +108,9 @@ def machine(library_name: str | None) -> Machine:
 def inspect(setup: Setup, listener: Listener) -> NetworkView | TensorsView | PlanView:
     source = setup.source
     path = source.path
-    if path.suffix.lower() in (".py", ".onnx"):
+    if source.checkpoint and path.is_dir():
+        return _checkpoint_folder(setup, listener)
+    if source.checkpoint or path.suffix.lower() in (".py", ".onnx"):
         return _network(source, setup.config, listener)
     if source.weights:
         raise InputError(f"{path} is not a recipe, so it takes no WEIGHTS")
@@ -116,10 +121,29 @@ def inspect(setup: Setup, listener: Listener) -> NetworkView | TensorsView | Pla
         return PlanView(entry.plan, manifest.plan_bytes, manifest.library, manifest, manifest.io, [manifest.profile])
     if plan_files.looks_like_plan(path):
         return _plan(source)
+    return _tensors(path)
+
+
+def _tensors(path: Path) -> TensorsView:
     weights = Weights([path])
-    return TensorsView(
-        path, weights.stored, {key: text for file in weights.files for key, text in file.metadata.items()}
-    )
+    metadata = {key: text for file in weights.files for key, text in file.metadata.items()}
+    return TensorsView(path, weights.stored, metadata)
+
+
+def _checkpoint_folder(setup: Setup, listener: Listener) -> TensorsView:
+    """Its tensors, and its network too if that is asked for, or is quick to export."""
+    source, config = setup
+    view = _tensors(source.path)
+    if source.task or source.weights or config.precision:
+        return replace(view, network=_network(source, config, listener))
+    if sum(tensor.size for tensor in view.tensors.values()) > _MOST_VALUES_UNASKED:
+        listener.note("note: with --precision fp32 it is exported, and its layers are shown too")
+        return view
+    try:
+        return replace(view, network=_network(source, config, listener))
+    except TensoracleError as error:
+        listener.note(f"note: its layers are not shown: {error.message}")
+        return view
 
 
 def _plan(source: Source) -> PlanView:

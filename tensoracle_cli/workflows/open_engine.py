@@ -94,7 +94,7 @@ def open_engine(
         graph = definition.graph
         if io:
             require_io(io, graph.io)
-        shapes = resolve_shapes(graph, {}, declaration.inputs, Samples())
+        shapes = resolve_shapes(graph, BuildConfig(), declaration.inputs, {}, Samples())
         shapes.require_all(graph)
         narrowest = parse_precision(graph.narrow_types[-1]) if graph.narrow_types else FP32
         return Variant(definition, BuildConfig(), shapes, narrowest, audit_constants(graph))

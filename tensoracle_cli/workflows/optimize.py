@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from tensoracle_cli.cache.manifest import beside
-from tensoracle_cli.declaration import matching
+from tensoracle_cli.cache.manifest import Manifest, beside
+from tensoracle_cli.declaration import AxisRange
 from tensoracle_cli.engine.device import Device, choose_device
 from tensoracle_cli.engine.target import has
-from tensoracle_cli.errors import BuildError, InputError, UnsupportedError
+from tensoracle_cli.errors import BuildError, InputError, UnsupportedError, listing
 from tensoracle_cli.evaluation.reference import Fp32Reference, open_reference
-from tensoracle_cli.files import unwritable, write_whole
+from tensoracle_cli.files import shipped_recipes, unwritable, write_whole
+from tensoracle_cli.hub.tasks import suggested_limit
 from tensoracle_cli.ir.precision import BF16, FP16, FP32, AnyPrecision, Calibration, Float, Precision
 from tensoracle_cli.metrics.limits import Limits
 from tensoracle_cli.model.config import BuildConfig
@@ -24,8 +25,10 @@ from tensoracle_cli.process.listener import Listener
 from tensoracle_cli.process.time_limit import TimeLimit
 from tensoracle_cli.quantization.formats import FAST_FORMS
 from tensoracle_cli.quantization.policy import Policy, policy_text
+from tensoracle_cli.samples.options import SampleOptions
 from tensoracle_cli.samples.samples import Samples
 from tensoracle_cli.search.candidates import Candidate
+from tensoracle_cli.search.ranges import axis_ranges, with_explicit_ranges
 from tensoracle_cli.search.sample_checks import padding_mask, split_samples
 from tensoracle_cli.search.schedule import CandidateSearch
 from tensoracle_cli.search.widening import Split
@@ -41,12 +44,14 @@ class Optimized:
     device: Device
     seen: list[int]  # The samples' indices.
     held_out: list[int]
+    axes: dict[str, AxisRange]  # The sizes that the plan serves, for each dynamic axis.
+    axes_from_samples: list[str]  # Those whose range came from the samples alone.
     candidates: list[Candidate] = field(default_factory=list)
     chosen: Candidate | None = None
     arguments: list[str] = field(default_factory=list)
     files: list[str] = field(default_factory=list)
     earlier_files: list[str] = field(default_factory=list)  # An earlier run's, where this one has found no plan.
-    key: str | None = None
+    manifest: Manifest | None = None  # Of the plan.
     stopped_early: bool = False
 
 
@@ -61,18 +66,30 @@ def optimize(
     time_limit: TimeLimit,
     listener: Listener,
 ) -> Optimized:
-    _require_usable(samples, limits, folder)
+    if len(samples.batches) < 2:
+        raise _too_few_samples("two samples", is_raw=samples.is_raw)
+    limits = replace(limits, padding=samples.padding)
     chosen_device = choose_device(device, setup.source.target(), [FP16], backend)
-    fp32 = _with_explicit_shapes(open_reference(setup, samples, listener, widens=True, backend=backend), chosen_device)
+    fp32 = open_reference(setup, samples, listener, widens=True, backend=backend)
+    if fp32.is_as_written:
+        raise InputError(f"{fp32.plain.definition.name} places its own types, so there is nothing to choose")
+    config, from_samples = with_explicit_ranges(fp32.plain, samples, on_gpu=chosen_device.kind == "gpu")
+    fp32 = replace(fp32, plain=fp32.model.at(config))
     fp32.require_usable(limits)
     precisions = _precisions(fp32, asked)
     seen, held_out = split_samples(fp32)
     if not held_out:
-        raise _too_few_samples("two samples that differ")
+        raise _too_few_samples("two samples that differ", is_raw=samples.is_raw)
     fp32.plain.require_runnable_optimum()
     if not limits.masks and (mask := padding_mask(fp32)):
         listener.note(f"note: padding is fitted to and judged as well; --mask {mask} leaves it out")
-    result = Optimized(setup.source, folder, chosen_device, seen, held_out)
+    if from_samples:
+        ranges = listing(f"{name}={sizes}" for name, sizes in from_samples.items())
+        listener.warn(
+            f"these ranges came from the samples alone, and the plan takes no other sizes: {ranges}. "
+            "--axis NAME=MIN:OPT:MAX sets one"
+        )
+    result = Optimized(setup.source, folder, chosen_device, seen, held_out, axis_ranges(fp32.plain), list(from_samples))
     try:
         with (
             tempfile.TemporaryDirectory(prefix=".optimize.", suffix=".partial", dir=folder.resolve().parent) as name,
@@ -90,31 +107,27 @@ def optimize(
     return result
 
 
-def _require_usable(data: Samples, limits: Limits, folder: Path) -> None:
+def require_usable(source: Source, data: SampleOptions, limits: Limits, folder: Path) -> None:
+    """Refuse what is lacking before a model is exported, or its samples are prepared."""
     if not limits:
-        raise InputError("optimize needs a limit to meet", hint="Pass one, such as --max-rel-l2 0.02 or --max-kl 0.01.")
-    if len(data.batches) < 2:
-        raise _too_few_samples("two samples")
+        hint = "Pass one, such as --max-rel-l2 0.02 or --max-kl 0.01."
+        if checkpoint := source.checkpoint:
+            suited = suggested_limit(checkpoint.task, checkpoint.folder, shipped_recipes())
+            hint = f"For this model's task, {checkpoint.task.name}, try {suited}"
+        raise InputError("optimize needs a limit to meet", hint=hint)
+    if data.path is None:
+        raise _too_few_samples("two samples", is_raw=False)
     result_folder.require_usable(folder)
 
 
-def _too_few_samples(needed: str) -> InputError:
+def _too_few_samples(needed: str, *, is_raw: bool) -> InputError:
+    advice = "Pass --samples with texts, pictures, or a folder that has a file for each batch."
+    if is_raw:
+        advice = "A sample is a batch or a group, so give more rows, or a smaller --batch-size."
     return InputError(
         f"optimize needs at least {needed}, so that it can judge on some that it did not fit to",
-        hint="Pass --samples DIR, with a file for each batch. Thirty or more make its figures worth trusting.",
+        hint=f"{advice} Thirty or more make its figures worth trusting.",
     )
-
-
-def _with_explicit_shapes(fp32: Fp32Reference, device: Device) -> Fp32Reference:
-    """Put the samples' range of shapes in the config. With no GPU, a range that the model declares is left to it."""
-    if fp32.is_as_written:
-        raise InputError(f"{fp32.plain.definition.name} places its own types, so there is nothing to choose")
-    inputs = fp32.graph.io.inputs
-    flagged = {name for pattern in fp32.config.shapes for name in matching(pattern, inputs)}
-    dynamic = [name for name, spec in inputs.items() if -1 in spec.shape and name not in flagged]
-    spanned = dynamic if device.kind == "gpu" else fp32.plain.shapes.from_data
-    shapes = {**fp32.config.shapes, **{name: fp32.samples.span(name, inputs) for name in spanned}}
-    return replace(fp32, plain=fp32.model.at(replace(fp32.config, shapes=shapes)))
 
 
 def _precisions(fp32: Fp32Reference, asked: Sequence[AnyPrecision]) -> list[AnyPrecision]:
@@ -161,7 +174,7 @@ def _write_results(result: Optimized, fp32: Fp32Reference, staged: Path) -> None
         chosen.scales.rename(staged / SCALES)
         config = replace(config, scales=(*config.scales, folder / SCALES))
     write_whole(staged / CONFIG, config_text(result.source, config, folder).encode())
-    result.key = entry.manifest.key
+    result.manifest = entry.manifest
     result.arguments = _arguments(result.source, config, folder / CONFIG)
     result.files = [*result_folder.replace_results(folder, staged, fp32.listener), REPORT]
 
@@ -173,7 +186,10 @@ def _arguments(source: Source, config: BuildConfig, file: Path) -> list[str]:
     words = [*map(str, config.scales), "--precision", str(config.precision)]
     if config.policy.path:
         words += ["--policy", str(config.policy.path)]
-    for flag, given in (("--shape", config.shapes), ("--values", config.values), ("--set", source.settings)):
+    if source.task:
+        words += ["--task", source.task]
+    tables = {"--shape": config.shapes, "--axis": config.axes, "--values": config.values, "--set": source.settings}
+    for flag, given in tables.items():
         words += [word for name, value in given.items() for word in (flag, f"{name}={value}")]
     if config.accumulate is not Float.FP32:
         words += ["--accumulate", str(config.accumulate)]

@@ -56,7 +56,7 @@ def run(
     rounding: str,
     listener: Listener,
 ) -> Ran:
-    is_plan = plan_files.looks_like_plan(setup.source.path)
+    is_plan = not setup.source.checkpoint and plan_files.looks_like_plan(setup.source.path)
     files = _destinations(path, data)
     with ExitStack() as stack:
         if is_plan:
@@ -148,8 +148,8 @@ def _open_plan(setup: Setup, device: str, stack: ExitStack) -> Opened:
     precision = config.precision
     if source.weights or config.scales or config.shapes or source.settings or config.keeps_layers or source.sm:
         raise InputError("a plan is already built, so it takes no WEIGHTS, --shape, --set, --keep, --policy or --sm")
-    if config.accumulate is not Float.FP32 or config.values:
-        raise InputError("a plan is already built, so it takes no --accumulate or --values")
+    if config.accumulate is not Float.FP32 or config.values or config.axes:
+        raise InputError("a plan is already built, so it takes no --accumulate, --values or --axis")
     plan = plan_files.read_plan(source.path)
     built_at = plan.manifest.precision if plan.manifest else None
     if precision is not None and str(precision) != built_at:

@@ -1,6 +1,6 @@
 """`tune`: few layers to keep wide so that the limits are met, found on the oracle."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ from tensoracle_cli.evaluation.reference import Fp32Reference, open_reference
 from tensoracle_cli.files import require_writable, write_whole
 from tensoracle_cli.ir.precision import FP32, Float, Precision
 from tensoracle_cli.metrics.limits import Limits
-from tensoracle_cli.metrics.verdict import Verdict
+from tensoracle_cli.metrics.verdict import Verdicts
 from tensoracle_cli.model.config import BuildConfig
 from tensoracle_cli.model.config_file import Setup
 from tensoracle_cli.oracle.backend import Backend
@@ -30,7 +30,7 @@ class HeldOut(NamedTuple):
 
     samples: int
     passed: bool
-    verdicts: dict[str, Verdict]
+    verdicts: Verdicts
 
 
 @dataclass(frozen=True)
@@ -65,6 +65,7 @@ def tune(
         raise InputError("tune needs a precision other than fp32, data, and a limit to meet")
     device = choose_device(asked, setup.source.target(), [setup.config.precision or FP32], backend)
     require_writable(path)
+    limits = replace(limits, padding=samples.padding)
     fp32 = open_reference(setup, samples, listener, widens=True, backend=backend)
     config = fp32.config.at(setup.config.precision)
     precision = _tunable_precision(fp32, config, limits, device)
@@ -102,7 +103,7 @@ def tune(
 def _tunable_precision(fp32: Fp32Reference, config: BuildConfig, limits: Limits, device: Device) -> Precision:
     """The config's precision. Raises for whatever would end the search late."""
     fp32.require_usable(limits)
-    if not any(limits.of(str(config.precision), name) for name in fp32.graph.outputs):
+    if not limits.applies_to(str(config.precision), fp32.graph.outputs):
         raise UnsupportedError(f"none of the limits applies to {config.precision}")
     variant = fp32.variant(config)
     if variant.placement is None:

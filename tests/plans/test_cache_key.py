@@ -15,7 +15,7 @@ from tensoracle_cli.engine.cuda import Gpu
 from tensoracle_cli.engine.target import Target
 from tensoracle_cli.network import fingerprint
 from tensoracle_cli.quantization.formats import PRECISIONS
-from tensoracle_cli.sources.recipe.purity import doubts
+from tensoracle_cli.sources.user_code.purity import doubts
 
 MARK = np.float32(np.sqrt([2, 3, 5, 7]))  # Values whose bytes can be found in a plan.
 TIMES = 'model.output("y", model.input("x", "float32", (4,)) * (np.float32({}) * np.float32(np.sqrt([2, 3, 5, 7]))))'

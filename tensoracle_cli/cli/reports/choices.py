@@ -2,33 +2,40 @@
 
 import shlex
 from collections.abc import Iterator
-from pathlib import Path
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from tensoracle_cli.cli.reports import outputs as say
+from tensoracle_cli.cli.reports import task_metrics
 from tensoracle_cli.cli.reports.document import Column, Document, Line, Plot, Table, counted, figure, size
+from tensoracle_cli.cli.reports.limited_figures import LimitedFigure, limited_figures
+from tensoracle_cli.errors import listing
 from tensoracle_cli.ir.precision import FP16, FP32
 from tensoracle_cli.metrics.limits import Limits
 from tensoracle_cli.plans.result_folder import CONFIG
+from tensoracle_cli.samples.options import SampleOptions
+from tensoracle_cli.support import sm_names
 
 if TYPE_CHECKING:
     from tensoracle_cli.search.candidates import Candidate
     from tensoracle_cli.workflows.optimize import Optimized
 
 
-def gate_command(result: "Optimized", samples: Path, limits: Limits, device: str) -> str | None:
+def gate_command(result: "Optimized", samples: SampleOptions, limits: Limits, device: str) -> str | None:
     """The `check` that passes the choice on these samples. `device` is the one that was asked for."""
     if result.chosen is None:
         return None
     words: list[object] = ["tensoracle", "check", result.source.path, *result.source.weights]
-    words += ["--config", result.folder / CONFIG, "--samples", samples]
+    words += ["--config", result.folder / CONFIG, *samples.arguments()]
     settings = limits.flags.given() | limits.flags.options()
     if not _is_judged(result):  # With limits that judge nothing, `check` would exit 3.
         settings = {}
         for verdict in result.chosen.judged.values():
             settings |= verdict.limit.options()
-    elif limits.path:
-        words += ["--limits", limits.path]
+    else:
+        words += limits.tasks.arguments()
+        if limits.path:
+            words += ["--limits", limits.path]
     for name, value in settings.items():
         flag = f"--{name.replace('_', '-')}"
         if value is True:
@@ -44,7 +51,7 @@ def _is_judged(result: "Optimized") -> bool:
     """Whether a limit applies to the choice. On the oracle, fp32 has nothing to be compared with."""
     if result.chosen is None or (result.chosen.precision == FP32 and result.device.kind != "gpu"):
         return False
-    return any(verdict.limit for verdict in result.chosen.judged.values())
+    return result.chosen.judged.has_limits
 
 
 def _gain(result: "Optimized", candidate: "Candidate") -> float | None:
@@ -67,6 +74,7 @@ def _candidate_json(result: "Optimized", candidate: "Candidate") -> dict[str, An
         "kept": {pattern: str(precision) for pattern, precision in candidate.rules},
         "predicted": say.outputs_json(candidate.verdicts),
         "measured": say.outputs_json(candidate.measured),
+        "metrics": task_metrics.metrics_json(candidate.verdicts, candidate.measured),
         "samples_judged": candidate.samples_judged,
         "narrow_share": candidate.shares.narrow,
         "quantized_share": candidate.shares.quantized,
@@ -76,8 +84,36 @@ def _candidate_json(result: "Optimized", candidate: "Candidate") -> dict[str, An
     }
 
 
+def _serves_json(result: "Optimized") -> dict[str, Any] | None:
+    if result.manifest is None:
+        return None
+    return {
+        "axes": {name: sizes._asdict() for name, sizes in result.axes.items()},
+        "axes_from_samples": result.axes_from_samples,
+        "shapes": {name: asdict(shape) for name, shape in result.manifest.profile.items()},
+        "targets": result.manifest.targets,
+        "library": str(result.manifest.library),
+    }
+
+
+def _serves(result: "Optimized") -> Iterator[Line]:
+    manifest = result.manifest
+    assert manifest
+    ranges = [
+        f"{name} {sizes.min}" if sizes.min == sizes.max else f"{name} {sizes.min} to {sizes.max}"
+        for name, sizes in result.axes.items()
+    ]
+    yield Line("The plan serves:")
+    if ranges:
+        yield Line(f"  axes     {', '.join(ranges)}")
+    yield Line(f"  shapes   {listing(f'{name} {shape}' for name, shape in manifest.profile.items())}")
+    gpu = manifest.record["outcome"]["target"]["gpu"]
+    yield Line(f"  GPUs     {sm_names(manifest.targets)}{f', built on {gpu}' if gpu else ''}")
+    yield Line(f"  library  {manifest.library}, and no other version")
+
+
 def optimized_json(result: "Optimized", gate: str | None) -> dict[str, Any]:
-    more = {"arguments": result.arguments, "key": result.key}
+    more = {"arguments": result.arguments, "key": result.manifest and result.manifest.key}
     return {
         "passed": result.chosen is not None,
         "device": result.device.kind,
@@ -86,6 +122,7 @@ def optimized_json(result: "Optimized", gate: str | None) -> dict[str, Any]:
         "stopped_early": result.stopped_early,
         "samples": {"seen": len(result.seen), "held_out": len(result.held_out)},
         "chosen": result.chosen and _candidate_json(result, result.chosen) | more,
+        "serves": _serves_json(result),
         "candidates": [_candidate_json(result, each) for each in result.candidates],
         "files": [result.folder / name for name in result.files],
         "earlier_files": [result.folder / name for name in result.earlier_files],
@@ -101,13 +138,14 @@ def optimized_document(result: "Optimized", gate: str | None) -> Document:
         Column("widened", numeric=True),
         Column("under 16 bits", numeric=True),
     ]
-    columns += [Column("rel L2", numeric=True), cost, Column("verdict", is_verdict=True)]
+    limited = limited_figures([each.judged for each in result.candidates])
+    columns += [*(Column(each.title, numeric=True) for each in limited), cost, Column("verdict", is_verdict=True)]
     rows = [
         [
             f"{each.precision}{', fitted' if each.scales else ''}",
             str(len(each.rules) or "-"),
             f"{each.shares.quantized or 0:.0%}" if each.weight_bytes else "-",
-            figure(each.error),
+            *(shown.read(each.judged).text for shown in limited),
             figure(each.gpu_ms) if on_gpu else size(each.weight_bytes) if each.weight_bytes else "-",
             _status(result, each),
         ]
@@ -121,17 +159,23 @@ def optimized_document(result: "Optimized", gate: str | None) -> Document:
         for each in result.candidates
         if each.reason
     ]
-    points = [
-        (str(each.precision), x, each.error)
-        for each in result.candidates
-        if each.error is not None and (x := each.gpu_ms if on_gpu else each.weight_bytes / 2**20)
-    ]
-    title, axis = ("latency", "GPU ms") if on_gpu else ("size", "MiB of weights")
     return Document(
         f"tensoracle optimize: {result.source.path.name}",
         [Line(heading), Table(columns, rows), *reasons, *_ending(result, gate)],
-        [Plot("scatter", f"Error against {title}", points, axis, "relative L2 error")],
+        [_chart(result, each) for each in limited],
     )
+
+
+def _chart(result: "Optimized", shown: LimitedFigure) -> Plot:
+    on_gpu = result.device.kind == "gpu"
+    points = []
+    for each in result.candidates:
+        cost = each.gpu_ms if on_gpu else each.weight_bytes / 2**20
+        distance = shown.read(each.judged).distance
+        if cost and distance is not None:
+            points.append((str(each.precision), cost, distance))
+    title, axis = ("latency", "GPU ms") if on_gpu else ("size", "MiB of weights")
+    return Plot("scatter", f"Error against {title}: {shown.title}", points, axis, shown.axis)
 
 
 def _on_few(result: "Optimized", candidate: "Candidate") -> str:
@@ -163,14 +207,18 @@ def _ending(result: "Optimized", gate: str | None) -> Iterator[Line]:
             yield Line(f"  {name}, held out: {say.in_figures(verdict)}{_on_few(result, chosen)}")
             yield from say.doubts(f"  {name}", verdict)
         yield from (Line(f"{name}: {note}") for note in verdict.notes)
+    for name, metric in chosen.judged.metrics.items():
+        yield Line(f"  {name}, held out: {task_metrics.in_figures(metric)}{_on_few(result, chosen)}")
+        yield from task_metrics.details(f"  {name}", metric)
     if chosen.precision != FP32:
-        yield from say.too_few_samples(chosen.judged.values(), "held-out sample")
+        yield from say.too_few_samples(chosen.judged.every, "held-out sample")
     if result.device.kind != "gpu":
         yield Line("  Speed was not measured: the choice went by the share of narrow arithmetic, and by size.")
     elif gain := _gain(result, chosen):
         yield Line(f"  {figure(chosen.gpu_ms)} ms, {gain:.2f} times as fast as fp16.")
     else:
         yield Line(f"  {figure(chosen.gpu_ms)} ms. fp16 was not timed.")
+    yield from _serves(result)
     if _is_judged(result):
         yield Line("To gate it in CI:")
     else:

@@ -7,10 +7,11 @@ from typing import Any
 from tensoracle_cli.cli.reports.document import TONES, Line, Plot, counted, figure
 from tensoracle_cli.errors import listing
 from tensoracle_cli.metrics.comparison import as_dict
-from tensoracle_cli.metrics.intervals import FEWEST_SAMPLES, LIMITED, POOLED
+from tensoracle_cli.metrics.intervals import FEWEST_SAMPLES, LIMITED, POOLED, Doubt
 from tensoracle_cli.metrics.limits import Limit
 from tensoracle_cli.metrics.row_metrics import ROW_METRICS
 from tensoracle_cli.metrics.row_metrics.metric import RowMetric
+from tensoracle_cli.metrics.task_tally import TaskVerdict
 from tensoracle_cli.metrics.verdict import Verdict
 
 STATUS = {True: "passed", False: "failed", None: "reported"}
@@ -97,26 +98,32 @@ def remarks(label: str, verdict: Verdict) -> Iterator[Line]:
 def doubts(label: str, verdict: Verdict) -> Iterator[Line]:
     """Say which limits lie inside their figures' intervals."""
     for doubt in verdict.doubts:
-        digits = 7 if doubt.limit.startswith("min_") else 3
-        low, high = (f"{end:.{digits}g}" for end in doubt.interval)
-        found = (
-            f"the limit of {doubt.bound:.9g} is inside the 90% interval of {LIMITED[doubt.limit][1]}, {low} to {high}"
-        )
-        advice = "the figure is at the limit, so no number of samples may settle it"
-        if doubt.samples_needed:
-            advice = f"about {int(float(f'{doubt.samples_needed:.2g}')):,} samples like these would settle it"
-        yield Line(f"{label}: not sure: {found}; {advice}")
+        yield doubt_line(label, doubt, LIMITED[doubt.limit][1], 7 if doubt.limit.startswith("min_") else 3)
 
 
-def too_few_samples(verdicts: Iterable[Verdict], kind: str = "sample") -> Iterator[Line]:
+def doubt_line(label: str, doubt: Doubt, title: str, digits: int) -> Line:
+    low, high = (f"{end:.{digits}g}" for end in doubt.interval)
+    found = f"the limit of {doubt.bound:.9g} is inside the 90% interval of {title}, {low} to {high}"
+    advice = "the figure is at the limit, so no number of samples may settle it"
+    if doubt.samples_needed:
+        advice = f"about {int(float(f'{doubt.samples_needed:.2g}')):,} samples like these would settle it"
+    return Line(f"{label}: not sure: {found}; {advice}")
+
+
+def too_few_samples(verdicts: Iterable[Verdict | TaskVerdict], kind: str = "sample") -> Iterator[Line]:
     """Say so once, if some limit's figure has no interval for want of samples."""
     for verdict in verdicts:
-        limited = [LIMITED[name][0] for name in verdict.limit.given() if name in LIMITED]
-        lacks_one = any(verdict.intervals.get(key) is None for key in limited)
-        if lacks_one and verdict.samples < FEWEST_SAMPLES and not verdict.limit.per_sample:
+        if verdict.samples < FEWEST_SAMPLES and _lacks_an_interval(verdict):
             had = counted(verdict.samples, kind)
             yield Line(f"Note: with {had} there is no telling how sure this is; that takes {FEWEST_SAMPLES}.", "quiet")
             return
+
+
+def _lacks_an_interval(verdict: Verdict | TaskVerdict) -> bool:
+    if isinstance(verdict, TaskVerdict):
+        return bool(verdict.bounds) and not verdict.is_per_sample
+    limited = [LIMITED[name][0] for name in verdict.limit.given() if name in LIMITED]
+    return any(verdict.intervals.get(key) is None for key in limited) and not verdict.limit.per_sample
 
 
 def summary(verdict: Verdict) -> str:
@@ -136,10 +143,14 @@ def histogram(title: str, verdict: Verdict) -> Plot:
     return Plot("histogram", f"Errors of {title}", points, "absolute error", "values")
 
 
-def overview(verdicts: Mapping[str, Verdict]) -> Plot:
+def overview(verdicts: Mapping[str, Verdict | TaskVerdict]) -> Plot:
     """One chart of them all: against their limits where any has one."""
     shares = {label: share for label, verdict in verdicts.items() if (share := verdict.share_of_limit) is not None}
-    errors = {label: verdict.comparison.relative_l2_error for label, verdict in verdicts.items()}
+    errors = {
+        label: verdict.comparison.relative_l2_error
+        for label, verdict in verdicts.items()
+        if isinstance(verdict, Verdict)
+    }
     values: Mapping[str, float | None] = shares or errors
     points = [(label, float(verdicts[label].passed is False), v) for label, v in values.items() if v is not None]
     if shares:

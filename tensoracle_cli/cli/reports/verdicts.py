@@ -5,12 +5,13 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from tensoracle_cli.cli.reports import outputs as say
+from tensoracle_cli.cli.reports import task_metrics
 from tensoracle_cli.cli.reports.changes import changes_table
 from tensoracle_cli.cli.reports.document import TONES, Case, Column, Document, Fold, Line, Table, counted, figure
 from tensoracle_cli.cli.reports.outputs import STATUS
 from tensoracle_cli.errors import listing
 from tensoracle_cli.ir.precision import FP32, Precision
-from tensoracle_cli.metrics.verdict import overall
+from tensoracle_cli.metrics.verdict import Verdicts, overall
 
 if TYPE_CHECKING:
     from tensoracle_cli.engine.device import Device
@@ -72,6 +73,7 @@ def _row_json(row: "Row") -> dict[str, Any]:
         "verdict_from": row.basis,
         "predicted": say.outputs_json(row.predicted),
         "measured": say.outputs_json(row.measured),
+        "metrics": task_metrics.metrics_json(row.predicted, row.measured),
         "wrong_engine": any(found.problem for found in row.engine.values()) if row.engine else None,
         "engine": {name: asdict(found) for name, found in row.engine.items()} or None,
         "narrow_share": row.shares.narrow,
@@ -117,7 +119,7 @@ def _rows_table(rows: list["Row"], on_gpu: bool) -> Table:
     columns += [*([Column("cosine", sides[-1], numeric=True)] if cosine else []), Column("limit"), _VERDICT]
     cells: list[list[str | list[str]]] = []
     for row in rows:
-        shown = row.measured or row.predicted or {}
+        shown = row.measured or row.predicted or Verdicts()
         for name, verdict in shown.items():
             found = [(getattr(row, side) or {}).get(name) for side in sides]
             errors = [figure(v and getattr(v.comparison, key)) for v in found for key in shown_errors.values()]
@@ -135,6 +137,11 @@ def _rows_table(rows: list["Row"], on_gpu: bool) -> Table:
                 ]
             )
     return Table(columns, cells)
+
+
+def _metrics_table(rows: list["Row"], on_gpu: bool) -> list[Table]:
+    judged = [(str(row.precision), row.predicted, row.measured) for row in rows if row.judged]
+    return task_metrics.table(judged, on_gpu=on_gpu)
 
 
 def _next_steps(row: "Row") -> Iterator[str]:
@@ -165,6 +172,8 @@ def _row_lines(row: "Row") -> Iterator[Line]:
     for name, verdict in row.judged.items():
         yield from (say.details if verdict.problems else say.remarks)(f"{row.precision} {name}", verdict)
         yield from say.doubts(f"{row.precision} {name}", verdict)
+    for name, metric in row.judged.metrics.items():
+        yield from task_metrics.details(f"{row.precision} {name}", metric)
     yield from (Line(f"{row.precision}: {note}") for note in row.notes)
     if row.shares.narrow is not None and row.shares.narrow < 1:
         yield Line(f"{row.precision}: {row.shares.narrow:.1%} of the arithmetic on constant weights is {row.precision}")
@@ -176,6 +185,10 @@ def _row_cases(row: "Row", outputs: list[str], device: str) -> Iterator[Case]:
         message = "; ".join((*row.defects, *(verdict.problems if verdict else ()))) or row.reason or "no limit applies"
         details = f"{row.basis} on {device}: {say.summary(verdict)}" if verdict else ""
         yield Case(str(row.precision), name, _output_status(row, name), message, details, list(_next_steps(row)))
+    for name, metric in row.judged.metrics.items():
+        message = "; ".join(metric.problems) or "no limit applies"
+        details = f"{row.basis} on {device}: {task_metrics.in_figures(metric)}"
+        yield Case(str(row.precision), name, STATUS[metric.passed], message, details, list(_next_steps(row)))
 
 
 def _basis(device: "Device") -> str:
@@ -191,6 +204,7 @@ def checked_document(checked: "Checked") -> Document:
     blocks: list[Line | Table | Fold] = [
         Line(f"Errors {against}, on {checked.device.description}."),
         _rows_table(rows, on_gpu),
+        *_metrics_table(rows, on_gpu),
         *changes_table([(str(row.precision), change) for row in rows for change in row.changes]),
     ]
     for row in rows:
@@ -198,7 +212,7 @@ def checked_document(checked: "Checked") -> Document:
         lines = [*_row_lines(row), *(Line(f"{row.precision}: next: {step}") for step in _next_steps(row))]
         blocks.append(Fold(f"{row.precision}: {row.status}", lines, plots[:_MOST_PLOTS], TONES[row.status]))
     blocks += [Line(f"Note: {note}.", "quiet") for note in checked.notes]
-    blocks += say.too_few_samples(verdict for row in rows for verdict in row.judged.values())
+    blocks += say.too_few_samples(verdict for row in rows for verdict in row.judged.every)
     cases = [case for row in rows for case in _row_cases(row, checked.outputs, checked.device.description)]
     verdict = say.conclusion(checked.passed, checked.limits_given, _basis(checked.device))
     if checked.baseline_error:
@@ -209,7 +223,7 @@ def checked_document(checked: "Checked") -> Document:
     return Document(
         f"tensoracle check: {checked.source.name}",
         blocks,
-        [say.overview({f"{row.precision} {name}": each for row in rows for name, each in row.judged.items()})],
+        [say.overview({f"{row.precision} {name}": each for row in rows for name, each in row.judged.named})],
         cases,
         verdict,
     )
@@ -220,7 +234,12 @@ def tuned_json(tuned: "Tuned") -> dict[str, Any]:
     found["oracle_device"] = tuned.device.oracle
     kept = {"kept": tuned.kept, "kept_in": str(tuned.kept_in)}
     held = tuned.held_out
-    kept_apart = held and {"samples": held.samples, "passed": held.passed, "outputs": say.outputs_json(held.verdicts)}
+    kept_apart = held and {
+        "samples": held.samples,
+        "passed": held.passed,
+        "outputs": say.outputs_json(held.verdicts),
+        "metrics": task_metrics.metrics_json(held.verdicts, None),
+    }
     search = {"trials": tuned.trials, "held_out": kept_apart, "stopped_early": tuned.stopped_early}
     return found | {"policy": tuned.policy} | search | kept | _row_json(tuned.row)
 
@@ -231,6 +250,8 @@ def _search_lines(tuned: "Tuned") -> Iterator[Line]:
     if held := tuned.held_out:
         for name, verdict in held.verdicts.items():
             yield Line(f"On {counted(held.samples, 'held-out sample')}, {name}: {say.in_figures(verdict)}")
+        for name, metric in held.verdicts.metrics.items():
+            yield Line(f"On {counted(held.samples, 'held-out sample')}, {name}: {task_metrics.in_figures(metric)}")
         if not held.passed:
             yield Line("That failed, so it was tuned again on all of them. Expect other data to fail likewise.", "bad")
     elif tuned.kept:
@@ -243,6 +264,7 @@ def tuned_document(tuned: "Tuned") -> Document:
     blocks: list[Line | Table] = [
         Line(f"Errors against fp32, on {tuned.device.description}."),
         _rows_table([row], on_gpu),
+        *_metrics_table([row], on_gpu),
         *_row_lines(row),
     ]
     blocks += _search_lines(tuned)

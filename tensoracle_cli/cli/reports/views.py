@@ -90,9 +90,8 @@ def _network(view: NetworkView) -> Presented:
             }
         )
         where = f"{os.path.basename(file)}:{line}" if file else ""
-        rows.append(
-            [layer.name, layer.kind, layer.precision, "; ".join(filter(None, (layer.module, layer.note))) or where]
-        )
+        module = None if layer.name.startswith(layer.module or "") else layer.module
+        rows.append([layer.name, layer.kind, layer.precision, "; ".join(filter(None, (module, layer.note))) or where])
     share = (
         ""
         if view.shares.narrow is None
@@ -123,7 +122,11 @@ def _tensors(view: TensorsView) -> Presented:
     blocks.append(
         Line(f"{counted(len(rows), 'tensor')}, {counted(sum(t.size for t in view.tensors.values()), 'value')}.")
     )
-    return {"kind": "tensors", "tensors": tensors, "metadata": view.metadata}, Document(str(view.path), blocks)
+    data = {"kind": "tensors", "tensors": tensors, "metadata": view.metadata}
+    if view.network is None:
+        return data, Document(str(view.path), blocks)
+    of_network, document = present(view.network)
+    return of_network | data, Document(str(view.path), [*blocks, *document.blocks])
 
 
 @present.register

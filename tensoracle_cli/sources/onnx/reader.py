@@ -1,23 +1,21 @@
 """The reader of ONNX files."""
 
+from pathlib import Path
+
 from tensoracle_cli.cache.reads import Reading, state_of
-from tensoracle_cli.errors import InputError
 from tensoracle_cli.network.definition import Network
 from tensoracle_cli.network.library import Loaded
 from tensoracle_cli.process import guard, progress
 from tensoracle_cli.quantization.sums import with_sums_marked
 from tensoracle_cli.sources.onnx import parsing
 from tensoracle_cli.sources.reader import ReadOptions, SourceNetwork
-from tensoracle_cli.sources.source import Source
 
 _PARSER_CRASH = "Export it at another opset, or with its functions inlined. The other TensorRT library may parse it."
 
 
 class OnnxReader:
-    def __init__(self, source: Source, library: Loaded) -> None:
-        if source.settings:
-            raise InputError("an ONNX file has no settings for --set")
-        self._path = source.path
+    def __init__(self, path: Path, library: Loaded) -> None:
+        self._path = path
         self._library = library
         self._prepared: dict[tuple[bool, str], tuple[parsing.Prepared, Reading]] = {}
 

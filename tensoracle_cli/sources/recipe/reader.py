@@ -15,8 +15,8 @@ from tensoracle_cli.process import guard, progress
 from tensoracle_cli.quantization.fitted import holds_codes
 from tensoracle_cli.sources.reader import ReadOptions, SourceNetwork
 from tensoracle_cli.sources.recipe.running import Recipe, running
-from tensoracle_cli.sources.recipe.tracking import Tracker
 from tensoracle_cli.sources.source import Source
+from tensoracle_cli.sources.user_code.tracking import Tracker
 from tensoracle_cli.tensors.mapped import Recognizer
 from tensoracle_cli.tensors.weights import Weights
 

@@ -3,7 +3,7 @@
 import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -17,13 +17,13 @@ from tensoracle_cli.network.definition import Network
 from tensoracle_cli.network.facade import imported_as_tensorrt
 from tensoracle_cli.quantization.formats import RECIPE_DEFAULT, parse_precision
 from tensoracle_cli.sources.recipe.failures import explained
-from tensoracle_cli.sources.recipe.tracking import Tracker
+from tensoracle_cli.sources.user_code.settings import keywords_for
+from tensoracle_cli.sources.user_code.tracking import Tracker
 from tensoracle_cli.tensors.sniff import first_bytes, wrong_kind
 from tensoracle_cli.tensors.weights import Weights, weights_arguments
 
 MAX_BYTES = 16 << 20
 _MODULE = "__tensoracle_recipe__"  # Not the file's own name, which might be numpy.py.
-_BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,9 @@ class Recipe:
             raise PrecisionUnavailableError(
                 f"{self.path.name} has no precision {str(precision)!r}", hint=f"It has: {listing(self.precisions)}."
             )
-        keywords = _keywords(self, settings) | ({} if self.precisions is None else {"precision": str(precision)})
+        keywords = keywords_for(self.graph, self.path.name, settings)
+        if self.precisions is not None:
+            keywords["precision"] = str(precision)
         define = self.graph(weights, **keywords)
         if not callable(define):
             raise InputError(f"graph in {self.path.name} must return a function define(network), not {define!r:.60}")
@@ -86,49 +88,10 @@ def _recipe(path: Path, module: ModuleType) -> Recipe:
     graph = getattr(module, "graph", None)
     parameters = list(inspect.signature(graph).parameters) if callable(graph) else []
     if graph is None or not parameters:
-        raise InputError(f"{path} defines no function graph(path) or graph(path, precision)")
+        raise InputError(f"{path} defines no function graph(path) or graph(path, precision), nor module(path)")
     if "precision" not in parameters[1:]:
         return Recipe(path, graph, None, module)
     names = getattr(module, "PRECISIONS", list(map(str, RECIPE_DEFAULT)))
     if isinstance(names, str) or not all(isinstance(name, str) for name in names):
         raise InputError(f"PRECISIONS in {path} must be a list of names")
     return Recipe(path, graph, tuple(map(parse_precision, names)), module)
-
-
-def _keywords(recipe: Recipe, settings: Mapping[str, str]) -> dict[str, Any]:
-    further = list(inspect.signature(recipe.graph).parameters.values())[1:]
-    named = {p.name: p for p in further if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL) and p.name != "precision"}
-    takes_any = any(parameter.kind == parameter.VAR_KEYWORD for parameter in further)
-    for name in settings:
-        if name == "precision" or (name not in named and not takes_any):
-            raise InputError(f"{recipe.path.name} has no setting {name!r}", hint=f"Its settings are: {listing(named)}.")
-    for name, parameter in named.items():
-        if parameter.default is parameter.empty and name not in settings:
-            raise InputError(f"{recipe.path.name} needs a value for {name!r}", hint=f"Pass --set {name}=VALUE.")
-    return {name: _value(name, text, named.get(name)) for name, text in settings.items()}
-
-
-def _value(name: str, text: str, parameter: inspect.Parameter | None) -> Any:
-    """The type comes from the annotation, else from the default, else from the look of the text."""
-    readers: dict[str, Callable[[str], Any]] = {
-        "bool": lambda word: _BOOLEANS[word.lower()],
-        "int": int,
-        "float": float,
-        "str": str,
-        "Path": Path,
-    }
-    if parameter:
-        annotated = str(getattr(parameter.annotation, "__name__", parameter.annotation)).removesuffix(" | None")
-        kind = next(
-            (kind for kind in (annotated.rpartition(".")[2], type(parameter.default).__name__) if kind in readers), None
-        )
-        # `scale=1` is as likely to be a float as an int.
-        if kind and (kind != "int" or annotated == "int"):
-            try:
-                return readers[kind](text)
-            except (ValueError, KeyError):
-                raise InputError(f"--set {name} takes a value of type {kind}, not {text!r}") from None
-    for kind in ("int", "float"):
-        with suppress(ValueError):
-            return readers[kind](text)
-    return {"true": True, "false": False}.get(text.lower(), text)

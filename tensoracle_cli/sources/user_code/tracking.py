@@ -23,7 +23,7 @@ from tensoracle_cli.errors import TensoracleError
 from tensoracle_cli.network.facade import PARSES_FILE
 from tensoracle_cli.network.log import installed_folders, is_users
 from tensoracle_cli.process import guard
-from tensoracle_cli.sources.recipe.purity import doubts
+from tensoracle_cli.sources.user_code.purity import doubts
 
 # A file of one of these names beside a recipe must not take the place of the real module.
 _RESERVED = sys.stdlib_module_names | {
@@ -42,8 +42,8 @@ class Tracker:
         self.observed: dict[tuple[Kind, str], str] = {}
         self._recipe = recipe.absolute()
         self._keyed = {str(path.absolute()) for path in already_keyed}
-        self._sources: list[bytes] = []
-        self._doubts: list[str] = []
+        self.sources: list[bytes] = []
+        self.events: list[str] = []  # What it did that is not tracked.
         self._written: set[str] = set()
         self._modules: set[str] = set()
         self._own_modules: set[str] = set()
@@ -51,22 +51,22 @@ class Tracker:
         self._cwd = os.getcwd()
 
     def reading(self) -> Reading:
-        in_text = (doubt for source in self._sources for doubt in doubts(source, self._own_modules.__contains__))
+        in_text = (doubt for source in self.sources for doubt in doubts(source, self._own_modules.__contains__))
         # What the recipe wrote is not there to be looked at again.
         kept = {key: state for key, state in self.observed.items() if os.path.abspath(key[1]) not in self._written}
-        return Reading(kept, next(chain(in_text, self._doubts), None))
+        return Reading(kept, next(chain(in_text, self.events), None))
 
     def note(self, kind: Kind, path: Any, *, from_import: bool = False) -> None:
         if isinstance(path, int) or not (from_import or self._is_the_recipes()):
             return
-        with self._looking():
+        with self.ignoring_files():
             name = os.fsdecode("." if path is None else path)
             name = name if os.getcwd() == self._cwd else os.path.abspath(name)
             if (kind, name) in self.observed or (kind != "listing" and name in self._keyed):
                 return
             state = "stream" if os.path.realpath(name).startswith(_VOLATILE) else state_of(kind, name)
             if state == "stream":
-                self._doubts.append("a pipe or a device")
+                self.events.append("a pipe or a device")
             else:
                 self.observed[kind, name] = state
 
@@ -74,9 +74,9 @@ class Tracker:
         if not (event in ("open", PARSES_FILE) or event.startswith(_OUTSIDE)) or not self._is_the_recipes():
             return
         if event != "open":
-            self._doubts.append(event)
+            self.events.append(event)
         elif args[2] & (os.O_WRONLY | os.O_RDWR) and not isinstance(args[0], int):
-            self._doubts.append("a file that it writes")
+            self.events.append("a file that it writes")
             self._written.add(os.path.abspath(os.fsdecode(args[0])))
         else:
             self.note("file", args[0])
@@ -89,13 +89,13 @@ class Tracker:
 
     def compile(self, path: str, source: bytes) -> CodeType:
         """Code from the very bytes that are recorded. A .pyc may be stale for a file edited within a second."""
-        self._sources.append(source)
+        self.sources.append(source)
         if path != str(self._recipe):
             self.observed["file", path] = digest.of_bytes(source)
         return compile(source, path, "exec", dont_inherit=True)
 
     def _note_onnx(self, path: Path) -> None:
-        with self._looking(), suppress(TensoracleError):  # The parser will say what is wrong with the file.
+        with self.ignoring_files(), suppress(TensoracleError):  # The parser will say what is wrong with the file.
             from tensoracle_cli.sources.onnx import loading
 
             external = loading.load(path).external
@@ -105,8 +105,8 @@ class Tracker:
         return not getattr(self._inside, "busy", False) and not _within_an_import()
 
     @contextmanager
-    def _looking(self) -> Iterator[None]:
-        """Hashing a file opens it too."""
+    def ignoring_files(self) -> Iterator[None]:
+        """Track only imports in the block. Hashing a file opens it too."""
         before = getattr(self._inside, "busy", False)
         self._inside.busy = True
         try:
@@ -143,7 +143,7 @@ class Tracker:
         for name, file in files.items():
             is_new = name in self._modules and file and name not in self._own_modules
             if is_new and name.partition(".")[0] in {own.partition(".")[0] for own in self._own_modules}:
-                self._doubts.append(name)  # A compiled part of the user's package.
+                self.events.append(name)  # A compiled part of the user's package.
             is_namespace = name in self._modules and file is None and hasattr(sys.modules[name], "__path__")
             if (("file", file) in self.observed or is_namespace) and name.partition(".")[0] not in compiled:
                 del sys.modules[name]

@@ -1,0 +1,25 @@
+"""The packages of the extras [hub] and [samples]."""
+
+from importlib import metadata
+
+from tensoracle_cli.errors import UnsupportedError, listing
+
+_PACKAGES = {
+    "samples": ("transformers", "huggingface-hub", "pillow"),
+    "hub": ("transformers", "huggingface-hub", "pillow", "torch", "onnxscript"),
+}
+
+
+def require_extra(extra: str, needed_for: str) -> None:
+    if missing := [name for name in _PACKAGES[extra] if version_of(name) is None]:
+        raise UnsupportedError(
+            f"{needed_for} needs the extra [{extra}], and these are not installed: {listing(missing)}",
+            hint=f'In the checkout of tensoracle, run: pip install ".[{extra}]"',
+        )
+
+
+def version_of(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None

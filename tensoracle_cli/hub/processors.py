@@ -1,0 +1,42 @@
+"""A checkpoint's tokenizer or image processor. Loading one imports transformers, and runs no code of its own."""
+
+from pathlib import Path
+from typing import Any
+
+from tensoracle_cli.errors import InputError, summary
+from tensoracle_cli.hub.settings import read_settings
+
+_VOCABULARIES = ("tokenizer.json", "vocab.txt", "vocab.json", "*.model")
+_LOCAL = {"trust_remote_code": False, "local_files_only": True}
+_HINT = "Name a checkpoint that has one with --processor NAME, or a folder."
+
+
+def load_tokenizer(folder: Path) -> Any:
+    from transformers import AutoTokenizer
+
+    # With no vocabulary, transformers makes a tokenizer to which every word is unknown.
+    has_vocabulary = any(next(folder.glob(name), None) for name in _VOCABULARIES)
+    reads_bytes = read_settings(folder / "tokenizer_config.json").get("tokenizer_class") == "ByT5Tokenizer"
+    if not (has_vocabulary or reads_bytes):
+        raise InputError(f"{folder} has no tokenizer", hint=_HINT)
+    try:
+        return AutoTokenizer.from_pretrained(folder, **_LOCAL)
+    except Exception as error:
+        raise InputError(f"cannot load the tokenizer in {folder}: {summary(error)}") from error
+
+
+def has_image_processor(folder: Path) -> bool:
+    has_own_file = (folder / "preprocessor_config.json").exists()
+    return has_own_file or "image_processor" in read_settings(folder / "processor_config.json")
+
+
+def load_image_processor(folder: Path) -> Any:
+    """Always the one that is built on Pillow, so that the pixels do not depend on whether torchvision is there."""
+    from transformers import AutoImageProcessor
+
+    if not has_image_processor(folder):
+        raise InputError(f"{folder} has no image processor", hint=_HINT)
+    try:
+        return AutoImageProcessor.from_pretrained(folder, backend="pil", **_LOCAL)
+    except Exception as error:
+        raise InputError(f"cannot load the image processor in {folder}: {summary(error)}") from error

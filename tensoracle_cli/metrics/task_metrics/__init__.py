@@ -1,0 +1,12 @@
+"""The table of the built-in task metrics, which --min and --max set limits on."""
+
+from tensoracle_cli.metrics.task_metrics import accuracy_drop, perplexity_ratio, rank_agreement
+
+TASK_METRICS = {
+    metric.name: metric
+    for metric in (
+        rank_agreement.METRIC,
+        accuracy_drop.METRIC,
+        perplexity_ratio.METRIC,
+    )
+}

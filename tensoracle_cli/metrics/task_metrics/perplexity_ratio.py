@@ -1,0 +1,54 @@
+"""The candidate's perplexity on the samples' next tokens, over the reference's."""
+
+import numpy as np
+
+from tensoracle_cli.arrays import Array
+from tensoracle_cli.declaration import format_shape
+from tensoracle_cli.errors import InputError, listing
+from tensoracle_cli.metrics.masks import kept_positions
+from tensoracle_cli.metrics.task_metrics.metric import LABELS, Arrays, Sums, TaskMetric, logits_of
+
+
+def sums(candidate: Arrays, reference: Arrays, sample: Arrays) -> Sums:
+    ours, theirs = logits_of("perplexity_ratio", candidate, reference)
+    tokens = _tokens(sample)
+    if tokens.ndim == 0 or theirs.shape[:-1] != tokens.shape or tokens.max(initial=0) >= theirs.shape[-1]:
+        raise InputError(
+            "perplexity_ratio needs a score for every token of the vocabulary at every position, "
+            f"and the tokens have shape {format_shape(tokens.shape)} and the output {format_shape(theirs.shape)}"
+        )
+    is_real = np.ones(tokens.shape, bool)
+    if "attention_mask" in sample and sample["attention_mask"].shape == tokens.shape:
+        is_real = kept_positions(sample["attention_mask"], "attention_mask")
+    positions = np.argwhere(is_real[..., :-1] & is_real[..., 1:])
+    total = 0.0
+    for position in map(tuple, positions):
+        following = tokens[..., 1:][position]
+        total += _surprise(ours[position], following) - _surprise(theirs[position], following)
+    return Sums(total, len(positions))
+
+
+def _tokens(sample: Arrays) -> Array:
+    if "input_ids" in sample:
+        return sample["input_ids"]
+    integers = [name for name, array in sample.items() if array.dtype.kind in "iu"]
+    others = [name for name in integers if name not in ("attention_mask", LABELS)]
+    if len(others) != 1:
+        raise InputError(f"perplexity_ratio needs the input `input_ids`, and the inputs are: {listing(sample)}")
+    return sample[others[0]]
+
+
+def _surprise(scores: Array, token: int) -> float:
+    """The negative logarithm of a token's probability."""
+    shifted = scores - scores.max()
+    return float(np.log(np.exp(shifted).sum(dtype=np.float64)) - shifted[token])
+
+
+METRIC = TaskMetric(
+    name="perplexity_ratio",
+    sums=sums,
+    finish=np.exp,
+    perfect=1.0,
+    error_power=2,
+    nothing_counted="no sample has two tokens in a row",
+)

@@ -1,0 +1,125 @@
+"""A task metric's figure over many samples, and its verdict."""
+
+import math
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+
+import numpy as np
+
+from tensoracle_cli.errors import InputError
+from tensoracle_cli.metrics import intervals
+from tensoracle_cli.metrics.intervals import Doubt, Interval
+from tensoracle_cli.metrics.task_limits import TaskLimit, meets
+from tensoracle_cli.metrics.task_metrics.metric import Arrays, Sums
+
+
+@dataclass(frozen=True)
+class TaskVerdict:
+    value: float | None  # None where it has no meaning.
+    bounds: Mapping[str, float]  # By side.
+    problems: tuple[str, ...] = ()
+    perfect: float | None = None  # The figure of exact outputs, where that is known.
+    interval: Interval | None = None
+    worst_sample: str | None = None
+    samples: int = 1
+    is_per_sample: bool = False
+
+    @property
+    def passed(self) -> bool | None:
+        return None if not self.bounds else not self.problems
+
+    @property
+    def doubts(self) -> list[Doubt]:
+        if self.value is None or self.is_per_sample:
+            return []
+        bounds = self.bounds.items()
+        found = (intervals.doubt(side, bound, self.value, self.interval, self.samples) for side, bound in bounds)
+        return list(filter(None, found))
+
+    @property
+    def distance(self) -> float | None:
+        """How far the figure is from perfect."""
+        return None if self.value is None or self.perfect is None else abs(self.value - self.perfect)
+
+    @property
+    def share_of_limit(self) -> float | None:
+        """How much of the way from perfect to its bound the figure has gone. Above 1 it fails."""
+        if self.value is None or self.perfect is None:
+            return None
+        reachable = [bound for side, bound in self.bounds.items() if meets(self.perfect, side, bound)]
+        shares = [(self.value - self.perfect) / (bound - self.perfect) for bound in reachable if bound != self.perfect]
+        return max(0.0, *shares) if shares else None
+
+
+class TaskTally:
+    def __init__(self, limit: TaskLimit, *, is_per_sample: bool) -> None:
+        self._limit = limit
+        self._metric = limit.metric
+        self._is_per_sample = is_per_sample
+        self._names: list[str | None] = []
+        self._sums: list[Sums] = []
+        self._perfect_sums: list[Sums] = []
+        self._problem: str | None = None
+
+    def add(self, candidate: Arrays, reference: Arrays, sample: Arrays, name: str | None) -> None:
+        self._names.append(name)
+        try:
+            with np.errstate(all="ignore"):
+                self._sums.append(self._metric.sums(candidate, reference, sample))
+        except InputError as error:
+            error.message = f"{name}: {error.message}" if name else error.message
+            raise
+        if not math.isfinite(total := self._sums[-1].total):
+            self.refuse(f"it is {total}" + (f" on {name}" if name else ""))
+        if self._metric.perfect is None:
+            with suppress(InputError), np.errstate(all="ignore"):  # It may divide by the error.
+                self._perfect_sums.append(self._metric.sums(reference, reference, sample))
+
+    def refuse(self, problem: str) -> None:
+        """Give the figure no value."""
+        self._problem = self._problem or problem
+
+    def verdict(self) -> TaskVerdict:
+        value = self._figure(self._sums)
+        if self._problem or value is None:
+            counted = any(each.weight for each in self._sums)
+            why = "it is not finite" if counted else f"it is undefined, as {self._metric.nothing_counted}"
+            return TaskVerdict(None, self._limit.bounds, (self._problem or why,), samples=len(self._sums))
+        perfect = self._metric.perfect
+        if perfect is None and len(self._perfect_sums) == len(self._sums):
+            perfect = self._figure(self._perfect_sums)
+        bounds = self._limit.tightened_bounds(perfect)
+        problems = []
+        worst_sample = None
+        for side, bound in bounds.items():
+            worst, worst_sample = self._worst(side)
+            if self._is_per_sample and worst_sample and not meets(worst, side, bound):
+                problems.append(f"in {worst_sample}, it is {worst:.7g}; the limit is {bound:.9g}")
+            elif not meets(value, side, bound):
+                problems.append(f"it is {value:.7g}; the limit is {bound:.9g}")
+        count = len(self._sums)
+        return TaskVerdict(
+            value, bounds, tuple(problems), perfect, self._interval(), worst_sample, count, self._is_per_sample
+        )
+
+    def _figure(self, sums: list[Sums]) -> float | None:
+        with np.errstate(all="ignore"):
+            total, count = np.array(sums, np.float64).reshape(-1, 2).sum(0)
+            value = float(self._metric.finish(total / count))
+        return value if math.isfinite(value) else None
+
+    def _worst(self, side: str) -> tuple[float, str | None]:
+        """The figure of the sample that is worst for a bound, and its name."""
+        with np.errstate(all="ignore"):
+            totals, counts = np.array(self._sums, np.float64).T
+            figures = self._metric.finish(totals / counts)
+        index = int(np.nanargmin(figures) if side == "min" else np.nanargmax(figures))
+        return float(figures[index]), self._names[index]
+
+    def _interval(self) -> Interval | None:
+        if len(self._sums) < intervals.FEWEST_SAMPLES:
+            return None
+        with np.errstate(all="ignore"):
+            totals, counts = intervals.resampled(np.array(self._sums, np.float64)).T
+            return intervals.middle(self._metric.finish(totals / counts))

@@ -1,0 +1,131 @@
+"""Opening the samples for a model. Raw ones are made to fit its inputs, and its default ranges to fit the samples."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from tensoracle_cli.declaration import AxisRange
+from tensoracle_cli.errors import InputError
+from tensoracle_cli.hub import download, settings, tasks
+from tensoracle_cli.hub.extras import require_extra
+from tensoracle_cli.model import shapes
+from tensoracle_cli.model.config_file import Setup
+from tensoracle_cli.model.model import LoadedModel
+from tensoracle_cli.model.variant import Variant
+from tensoracle_cli.plans import plan_files
+from tensoracle_cli.process.listener import Listener
+from tensoracle_cli.samples.options import SampleOptions
+from tensoracle_cli.samples.raw.batches import RawRequest, open_raw, require_readable
+from tensoracle_cli.samples.raw.inputs import MASK, Inputs, SizeBounds, bounds_of, takes_pictures
+from tensoracle_cli.samples.samples import Samples
+
+
+def with_arrays(setup: Setup, samples: Samples) -> tuple[Setup, Samples]:
+    """For a PyTorch model, whose axes have default ranges."""
+    return _with_default_axes(setup, _without_samples(setup), samples, {}), samples
+
+
+def with_raw_samples(setup: Setup, path: Path, options: SampleOptions, listener: Listener) -> tuple[Setup, Samples]:
+    require_extra("samples", f"reading {path}")
+    require_readable(path, options, listener)
+    source = setup.source
+    processor = _processor(setup, options)
+    is_plan = not source.checkpoint and plan_files.looks_like_plan(source.path)
+    variant = None if is_plan else _without_samples(setup)
+    inputs = _inputs_of(variant) if variant else _inputs_of_plan(source.path)
+    has_lengths = not takes_pictures(inputs)
+    if options.max_length and not has_lengths:
+        raise InputError("--max-length is for texts, and the model takes pictures")
+    usual_size = 1 if has_lengths and MASK not in inputs else settings.USUAL_BATCH_SIZE  # It cannot be padded.
+    batch_size = _size("--batch-size", options.batch_size, usual_size, bounds_of(inputs, 0))
+    max_length = _size("--max-length", options.max_length, settings.usual_length(processor), bounds_of(inputs, 1))
+    is_causal = source.checkpoint is not None and source.checkpoint.task is tasks.GENERATION
+    samples = open_raw(RawRequest(path, options, processor, inputs, batch_size, max_length, is_causal), listener)
+    if variant is None:
+        return setup, samples
+    served = {0: AxisRange(1, batch_size, batch_size)}
+    if has_lengths:
+        served[1] = settings.usual_lengths(max_length)
+    return _with_default_axes(setup, variant, samples, served), samples
+
+
+def _without_samples(setup: Setup) -> Variant:
+    source, config = setup
+    return LoadedModel(source, source.target(), Samples()).at(config.at(None), need_shapes=False)
+
+
+def _processor(setup: Setup, options: SampleOptions) -> Path:
+    """The folder that has the tokenizer or the image processor."""
+    source = setup.source
+    if options.processor is None and source.checkpoint:
+        return source.checkpoint.folder
+    if options.processor is None:
+        homes = [path if path.is_dir() else path.parent for path in (*source.weights[:1], source.path)]
+        for home in homes:
+            if any((home / name).is_file() for name in ("tokenizer_config.json", "preprocessor_config.json")):
+                return home
+        raise InputError(
+            f"nothing says how {options.path} becomes the inputs of {source.path.name}",
+            hint="Name the checkpoint whose tokenizer or image processor it needs: --processor NAME, or a folder.",
+        )
+    if Path(options.processor).is_dir():
+        return Path(options.processor)
+    if options.processor.startswith((".", "/")) or Path(options.processor).exists():
+        raise InputError(f"--processor takes a name on the Hub or a folder, and {options.processor} is not a folder")
+    return download.download(*download.split_revision(options.processor), with_weights=False)
+
+
+def _inputs_of(variant: Variant) -> Inputs:
+    """A range that is only a default does not bound the batches: it will be made to fit them."""
+    graph = variant.definition.graph
+
+    def bounds(place: shapes.Place) -> SizeBounds:
+        if not _is_open(variant, place):
+            sizes = variant.shapes.ranges[place]
+            return SizeBounds(sizes.min, sizes.max)
+        traced = variant.definition.traced_axes.get(shapes.axis_name(graph, place))
+        return SizeBounds(traced.lowest, traced.highest) if traced else SizeBounds()
+
+    return {name: tuple(bounds((name, at)) for at in range(len(spec.shape))) for name, spec in graph.io.inputs.items()}
+
+
+def _inputs_of_plan(path: Path) -> Inputs:
+    manifest = plan_files.read_plan(path).manifest
+    if manifest is None:
+        raise InputError(f"{path} has no manifest beside it that describes its inputs, so it takes only arrays")
+    return {name: tuple(map(SizeBounds, shape.min, shape.max)) for name, shape in manifest.profile.items()}
+
+
+def _is_open(variant: Variant, place: shapes.Place) -> bool:
+    """Whether neither the user nor the network has settled an axis's range."""
+    is_from_the_user = shapes.axis_name(variant.definition.graph, place) in variant.config.default_axes
+    return not is_from_the_user and variant.shapes.givers.get(place) in (None, shapes.FROM_DEFAULT, shapes.FROM_EXAMPLE)
+
+
+def _size(flag: str, given: int | None, usual: int, bounds: SizeBounds) -> int:
+    if given is None:
+        return min(max(usual, bounds.lowest), bounds.highest)
+    if not bounds.lowest <= given <= bounds.highest:
+        taken = f"at most {bounds.highest}" if given > bounds.highest else f"at least {bounds.lowest}"
+        raise InputError(f"{flag} is {given}, and the model takes {taken}", hint="See any --axis, --shape or --config.")
+    return given
+
+
+def _with_default_axes(setup: Setup, variant: Variant, samples: Samples, served: dict[int, AxisRange]) -> Setup:
+    """Give each open axis the range that such samples may have. `served` has those that are known, by position."""
+    graph = variant.definition.graph
+    axes = dict(setup.config.default_axes)
+    for place in shapes.dynamic_places(graph):
+        name = shapes.axis_name(graph, place)
+        traced = variant.definition.traced_axes.get(name)
+        if not _is_open(variant, place) or not (traced or place[1] in served):
+            continue
+        span = samples.span(place[0], graph.inputs)
+        if len(span.min) != len(graph.io.inputs[place[0]].shape):
+            continue  # The batch is refused when it is loaded.
+        sizes = AxisRange(span.min[place[1]], span.opt[place[1]], span.max[place[1]])
+        if usual := served.get(place[1]) or (traced.default if traced and traced.is_usual else None):
+            lowest = max(usual.min, traced.lowest if traced else 1)
+            sizes = AxisRange(*(max(lowest, size) for size in usual)).widened(sizes)
+        if not traced or sizes != traced.default:
+            axes[name] = sizes
+    return setup._replace(config=replace(setup.config, default_axes=axes))

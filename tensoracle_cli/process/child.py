@@ -1,0 +1,72 @@
+"""Running a generator in a Python process of its own.
+
+PyTorch and transformers take seconds to import and never give their memory back, so they are kept out of the command's.
+"""
+
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import traceback
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
+
+from tensoracle_cli.errors import ExecutionError, TensoracleError, summary
+from tensoracle_cli.process import progress
+
+T = TypeVar("T")
+
+
+def in_child(doing: str, generator: Callable[..., Iterable[T]], *arguments: Any) -> Iterator[T]:
+    """Give what the generator gives, and raise what it raises. `doing` completes "crashed while"."""
+    command = [sys.executable, "-P", "-m", __name__]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}  # So that it runs this very code.
+    pipe = subprocess.PIPE
+    with progress.step(doing), subprocess.Popen(command, env=environment, stdin=pipe, stdout=pipe) as child:
+        assert child.stdin and child.stdout
+        try:
+            with child.stdin:
+                pickle.dump((doing, generator, arguments), child.stdin)
+            while (message := pickle.load(child.stdout)) is not None:
+                if isinstance(message, TensoracleError):
+                    raise message
+                yield message
+        except (EOFError, pickle.UnpicklingError, BrokenPipeError):
+            raise _crash(doing, child.wait()) from None
+        finally:
+            child.kill()
+
+
+def _crash(doing: str, code: int) -> ExecutionError:
+    if code == -signal.SIGKILL:
+        hint = "The system does that when memory runs out."
+        return ExecutionError(f"the process was killed while {doing}", hint=hint)
+    how = f"signal {-code}" if code < 0 else f"a sudden exit with code {code}"
+    return ExecutionError(f"the process crashed while {doing} ({how})")
+
+
+def _messages() -> Iterator[object]:
+    """What the generator gives, and then None or an error."""
+    doing, generator, arguments = pickle.load(sys.stdin.buffer)
+    try:
+        yield from generator(*arguments)
+    except Exception as error:
+        failure = error if isinstance(error, TensoracleError) else ExecutionError(f"{doing} failed: {summary(error)}")
+        failure.add_note(traceback.format_exc())  # For --debug.
+        yield failure
+    yield None
+
+
+def _serve() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides what Ctrl-C does.
+    with open(os.dup(1), "wb") as replies:
+        os.dup2(2, 1)
+        for message in _messages():
+            sys.stdout.flush()
+            pickle.dump(message, replies)
+            replies.flush()
+
+
+if __name__ == "__main__":
+    _serve()

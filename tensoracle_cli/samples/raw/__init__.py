@@ -1,0 +1,1 @@
+"""Texts, tables and pictures as samples, through a checkpoint's processor."""

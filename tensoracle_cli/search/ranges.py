@@ -1,0 +1,49 @@
+"""The ranges of sizes that `optimize`'s plan serves. They go in its config, so other samples leave them be."""
+
+from dataclasses import replace
+
+from tensoracle_cli.declaration import AxisRange
+from tensoracle_cli.model import shapes
+from tensoracle_cli.model.config import BuildConfig
+from tensoracle_cli.model.variant import Variant
+from tensoracle_cli.samples.samples import Samples
+
+
+def with_explicit_ranges(plain: Variant, samples: Samples, *, on_gpu: bool) -> tuple[BuildConfig, dict[str, AxisRange]]:
+    """The config with a range for every dynamic axis, and those of the ranges that came from the samples alone.
+
+    A default range is tuned for the largest sample. On a GPU the samples' range takes the place of a recipe's own.
+    """
+    graph = plain.definition.graph
+    config = plain.config
+    spanning = {shapes.FROM_DATA, shapes.FROM_DECLARATION} if on_gpu else {shapes.FROM_DATA}
+    whole_shapes = dict(config.shapes)
+    defaults = {}
+    from_samples = {}
+    for place in shapes.dynamic_places(graph):
+        input_name, at = place
+        name = shapes.axis_name(graph, place)
+        giver = plain.shapes.givers[place]
+        if giver not in (*spanning, shapes.FROM_DEFAULT, shapes.FROM_EXAMPLE):
+            continue
+        span = samples.span(input_name, graph.inputs)
+        sizes = plain.shapes.ranges[place]
+        if giver in spanning:
+            whole_shapes[input_name] = span
+            from_samples[name] = AxisRange(span.min[at], span.opt[at], span.max[at])
+            continue
+        defaults[name] = sizes._replace(opt=min(max(span.opt[at], sizes.min), sizes.max))
+        traced = plain.definition.traced_axes.get(name)
+        if traced and not traced.is_usual and (sizes.min, sizes.max) == (span.min[at], span.max[at]):
+            from_samples[name] = defaults[name]
+    # An axis would win over the --shape of another input that has it, so it takes that shape's sizes.
+    for place, giver in plain.shapes.givers.items():
+        if giver == shapes.FROM_SHAPE and (name := shapes.axis_name(graph, place)) in defaults:
+            defaults[name] = plain.shapes.ranges[place]
+            from_samples.pop(name, None)
+    return replace(config, shapes=whole_shapes, axes={**defaults, **config.axes}, default_axes={}), from_samples
+
+
+def axis_ranges(variant: Variant) -> dict[str, AxisRange]:
+    graph = variant.definition.graph
+    return {shapes.axis_name(graph, place): variant.shapes.ranges[place] for place in shapes.dynamic_places(graph)}

@@ -1,0 +1,84 @@
+"""A transformers checkpoint as a source: `hf:NAME[@REVISION]`, or a folder with config.json."""
+
+from collections.abc import Iterator
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+from tensoracle_cli.cache import digest
+from tensoracle_cli.errors import InputError
+from tensoracle_cli.hub import download, tasks
+from tensoracle_cli.hub.extras import require_extra
+from tensoracle_cli.hub.settings import CONFIG, read_settings, sentence_modules
+from tensoracle_cli.sources.pytorch.model import PyTorchModel, Tracer
+from tensoracle_cli.tensors.locate import weight_files
+
+_SETTINGS = (
+    CONFIG,
+    "modules.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
+    "tokenizer_config.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+)
+_WEIGHTS = ("model.safetensors", "model.safetensors.index.json")  # In the order that transformers looks for them.
+
+
+class Checkpoint(PyTorchModel):
+    def __init__(self, path: Path, task: str | None, revision: str | None) -> None:
+        """A revision in the path wins over `revision`."""
+        self._is_on_hub = str(path).startswith(download.PREFIX)
+        name, own_revision = download.split_revision(str(path))
+        super().__init__(name if self._is_on_hub else str(path))
+        self._path = path
+        self._asked_task = tasks.named_task(task) if task else None
+        self._asked_revision = own_revision or revision
+
+    @cached_property
+    def folder(self) -> Path:
+        require_extra("hub", f"the checkpoint {self.name}")
+        folder = self._path
+        if self._is_on_hub:
+            folder = download.download(self.name, self._asked_revision, with_weights=True)
+        if not (folder / CONFIG).is_file():
+            raise InputError(f"{self.name} has no {CONFIG}, so it is not a transformers checkpoint")
+        return folder
+
+    @property
+    def revision(self) -> str | None:
+        """The commit on the Hub that is used."""
+        return self.folder.name if self._is_on_hub else None
+
+    @cached_property
+    def task(self) -> tasks.Task:
+        return self._asked_task or tasks.own_task(self.folder, self.name)
+
+    def files(self) -> list[Path]:
+        folder = self.folder
+        weights = next((folder / name for name in _WEIGHTS if (folder / name).exists()), None)
+        if weights is None:
+            raise InputError(
+                f"{self.name} has no {_WEIGHTS[0]}",
+                hint="Only safetensors are loaded, as a pickle can run code. `save_pretrained` writes them.",
+            )
+        if (folder / "adapter_config.json").exists() or read_settings(folder / CONFIG).get("transformers_weights"):
+            hint = "Merge them, and save the model with `save_pretrained`."
+            raise InputError(f"{self.name} has further weights beside {weights.name}", hint=hint)
+        of_modules = [each.folder / name for each in sentence_modules(folder) for name in (CONFIG, _WEIGHTS[0])]
+        optional = [*(folder / name for name in _SETTINGS), *of_modules]
+        return [*weight_files(weights), *filter(Path.exists, optional)]
+
+    def identity(self) -> object:
+        files = self.files()
+        names = [str(file.relative_to(self.folder)) for file in files]
+        return [self.task.name, names, digest.of_files(files)]
+
+    def tracer(self) -> Tracer:
+        return partial(_trace, self.folder, self.name, self.task.name)
+
+
+def _trace(folder: Path, name: str, task: str, path: Path) -> Iterator[Any]:
+    from tensoracle_cli.sources.pytorch.tracing.checkpoints import trace_checkpoint
+
+    return trace_checkpoint(folder, name, tasks.named_task(task), path)

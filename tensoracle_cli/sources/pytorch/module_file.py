@@ -1,0 +1,67 @@
+"""A Python file with `module(path)` as a source."""
+
+import os
+import symtable
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from tensoracle_cli.cache import digest
+from tensoracle_cli.hub.extras import require_extra
+from tensoracle_cli.sources.pytorch.model import PyTorchModel, Tracer
+from tensoracle_cli.tensors.locate import weight_files
+
+_MAX_BYTES = 16 << 20
+
+
+def defines_module(path: Path) -> bool:
+    """Whether a file has `module`, and no recipe's `graph`. It is not run."""
+    with suppress(OSError, SyntaxError, ValueError, RecursionError, MemoryError):  # The reader of recipes says what.
+        if path.is_file() and path.stat().st_size <= _MAX_BYTES and b"module" in (source := path.read_bytes()):
+            symbols = symtable.symtable(source, str(path), "exec").get_symbols()  # type: ignore[arg-type]
+            names = {each.get_name() for each in symbols if each.is_assigned() or each.is_imported()}
+            return "module" in names and "graph" not in names
+    return False
+
+
+class ModuleFile(PyTorchModel):
+    def __init__(self, path: Path, weights: Sequence[Path], settings: Mapping[str, str]) -> None:
+        super().__init__(path.name)
+        self._path = path
+        self._given = weights
+        self._settings = settings
+
+    def files(self) -> list[Path]:
+        return [self._path]
+
+    def identity(self) -> object:
+        """The paths are in it, as they decide which other files its code finds."""
+        require_extra("hub", f"the PyTorch module in {self.name}")
+        weights = self._weights()
+        files = [self._path, *(weight_files(weights) if weights else ())]
+        places = [os.getcwd(), os.environ.get("PYTHONPATH"), str(weights), *(str(file.absolute()) for file in files)]
+        return [digest.of_files(files), places, self._settings]
+
+    def tracer(self) -> Tracer:
+        return partial(_trace, self._path, self._weights(), self._settings)
+
+    def _weights(self) -> Path | None:
+        """The first of WEIGHTS. A module that takes none may have scales there."""
+        if not self._given:
+            return None
+        first = self._given[0]
+        if first.suffix == ".safetensors":
+            from tensoracle_cli.quantization.fitted import METADATA_KEY
+            from tensoracle_cli.tensors.headers import open_tensors
+
+            if METADATA_KEY in open_tensors(first).metadata:
+                return None
+        return first.absolute()
+
+
+def _trace(file: Path, weights: Path | None, settings: Mapping[str, str], path: Path) -> Iterator[Any]:
+    from tensoracle_cli.sources.pytorch.tracing.user_modules import trace_module
+
+    return trace_module(file, weights, settings, path)

@@ -1,0 +1,29 @@
+"""The reader of PyTorch models: that of ONNX files, on the export."""
+
+from dataclasses import replace
+
+from tensoracle_cli.network.library import Loaded
+from tensoracle_cli.process import guard
+from tensoracle_cli.sources.onnx.reader import OnnxReader
+from tensoracle_cli.sources.pytorch.model import PyTorchModel
+from tensoracle_cli.sources.reader import ReadOptions, SourceNetwork
+
+
+class PyTorchReader:
+    def __init__(self, model: PyTorchModel, library: Loaded) -> None:
+        self._export = model.export(library)
+        self._onnx = OnnxReader(self._export.path, library)
+        for kind, path in self._export.traced.reading.observed:
+            if kind == "file":
+                guard.note_read(path)
+
+    def own_precisions(self) -> None:
+        return None
+
+    def read(self, options: ReadOptions) -> SourceNetwork:
+        traced = self._export.traced
+        network = self._onnx.read(options)
+        warnings = []
+        if doubt := traced.reading.doubt:
+            warnings.append(f"the module is exported again by every command, as it uses {doubt}")
+        return replace(network, reading=traced.reading, traced_axes=traced.axes, warnings=warnings)

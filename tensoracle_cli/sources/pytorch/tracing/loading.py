@@ -1,0 +1,87 @@
+"""Loading a checkpoint with the head for a task. It reads safetensors only, and runs none of the checkpoint's code."""
+
+import inspect
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from tensoracle_cli.errors import InputError, TensoracleError, UnsupportedError, listing, summary
+from tensoracle_cli.hub import tasks
+from tensoracle_cli.hub.settings import CONFIG, read_settings, sentence_modules
+from tensoracle_cli.sources.pytorch.tracing.pooling import SentenceHead
+
+
+class TaskModel(torch.nn.Module):  # type: ignore[misc]
+    """A transformers model that gives just the task's outputs."""
+
+    def __init__(self, model: Any, outputs: Sequence[str], pooling: SentenceHead | None) -> None:
+        super().__init__()
+        self.model = model
+        self.pooling = pooling
+        self.config = model.config
+        self.parameter_names = list(inspect.signature(model.forward).parameters)
+        self._outputs = outputs
+
+    def forward(self, **inputs: Any) -> dict[str, Any]:
+        options = {"use_cache": False} if "use_cache" in self.parameter_names else {}
+        given = self.model(**inputs, **options)
+        if self.pooling is not None:
+            return {"embedding": self.pooling(given["last_hidden_state"], inputs["attention_mask"])}
+        return {name: given[name] for name in self._outputs if given.get(name) is not None}
+
+
+def load(folder: Path, name: str, task: tasks.Task) -> TaskModel:
+    settings = read_settings(folder / CONFIG)
+    _require_plain(settings, name)
+    loader = getattr(transformers, tasks.loader_of(task, settings))
+    options = {"use_safetensors": True, "trust_remote_code": False, "local_files_only": True, "dtype": torch.float32}
+    try:  # Eager attention is the plainest graph, and the one that every architecture has in full.
+        model, report = loader.from_pretrained(folder, output_loading_info=True, attn_implementation="eager", **options)
+    except Exception as error:
+        raise _explained(error, name, task) from error
+    missing = sorted(report["missing_keys"])
+    outputs = list(task.outputs)
+    if task is tasks.EMBEDDING:
+        if model.config.is_encoder_decoder:
+            model = model.get_encoder()
+            missing = [key for key in missing if not key.startswith("decoder.")]
+        if any(key.startswith("pooler.") for key in missing):
+            outputs.remove("pooler_output")
+            missing = [key for key in missing if not key.startswith("pooler.")]
+    missing = [key for key in missing if not key.endswith("masked_spec_embed")]  # Only training uses it.
+    if missing:
+        raise InputError(
+            f"{name} has no weights for these, which would be random: {listing(missing, 4)}",
+            hint=f"It was not trained for {task.name}.",
+        )
+    model.config.return_dict = True
+    pooling = SentenceHead(folder) if task is tasks.EMBEDDING and sentence_modules(folder) else None
+    return TaskModel(model, outputs, pooling).eval()
+
+
+def _require_plain(settings: Mapping[str, Any], name: str) -> None:
+    is_known = settings.get("model_type") in transformers.CONFIG_MAPPING
+    own_classes = settings.get("auto_map") or {}
+    # Such a checkpoint may call itself a BERT and be another network. One whose class has since been added is safe.
+    if own_classes and not (is_known and hasattr(transformers, tasks.architecture_of(settings))):
+        raise UnsupportedError(
+            f"{name} needs its own code, and no code from a checkpoint is run",
+            hint="If you trust that code, load the model in a file with module(path).",
+        )
+    if settings.get("quantization_config"):
+        raise UnsupportedError(f"{name} is quantized already", hint="Name the checkpoint that it was made from.")
+
+
+def _explained(error: Exception, name: str, task: tasks.Task) -> TensoracleError:
+    if isinstance(error, ImportError):
+        needed = set(re.findall(r"requires the (\S+) library", str(error).lower())) or {error.name or summary(error)}
+        if "timm" in needed:
+            needed.add("torchvision")
+        return UnsupportedError(f"{name} needs packages that are not installed: {listing(sorted(needed))}")
+    if "Unrecognized configuration class" in str(error):
+        return InputError(f"transformers has no {task.name} head for the architecture of {name}")
+    return InputError(f"transformers cannot load {name}: {summary(error)}")
