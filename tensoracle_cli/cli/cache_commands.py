@@ -23,7 +23,7 @@ def _chosen(remote: bool) -> tuple[Any, str]:
 
 
 def ls(remote: Remote = False, *, out: Output) -> None:
-    """List the plans and the oracle's work, most recently used first."""
+    """List the plans and the kept work, most recently used first."""
     from tensoracle_cli.cli.reports import entries
 
     cache, where = _chosen(remote)

@@ -2,15 +2,16 @@
 
 import logging
 import sys
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from tensoracle_cli.errors import ExecutionError, InputError, TensoracleError, summary
+from tensoracle_cli.hub.settings import CONFIG
 from tensoracle_cli.process import progress
 
 PREFIX = "hf:"
-_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.codes"]
-_WEIGHTS = ["model.safetensors", "model-*-of-*.safetensors", "[0-9]_*/model.safetensors"]
-_OTHER_FORMS = ["onnx/*", "openvino/*", "coreml/*", "original/*", "runs/*", "checkpoint-*/*", ".*"]
+_SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.codes", "[0-9]_*/config.json")
+_WEIGHTS = ("[0-9]_*/model.safetensors", "model-*-of-*.safetensors", "model.safetensors")
+_SECONDS_TO_LIST = 10
 
 
 def split_revision(text: str) -> tuple[str, str | None]:
@@ -21,18 +22,33 @@ def split_revision(text: str) -> tuple[str, str | None]:
 
 def download(name: str, revision: str | None, *, with_weights: bool) -> Path:
     """The checkpoint's folder, whose name is its commit. No code and no pickle is fetched."""
-    from huggingface_hub import snapshot_download, utils
+    from huggingface_hub import hf_hub_download, utils
 
     if not sys.stderr.isatty():
         utils.disable_progress_bars()
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
-    wanted = [*_SMALL_FILES, *_WEIGHTS] if with_weights else _SMALL_FILES
     try:
         with progress.step(f"downloading {name}"):
-            folder = snapshot_download(name, revision=revision, allow_patterns=wanted, ignore_patterns=_OTHER_FORMS)
+            folder = Path(hf_hub_download(name, CONFIG, revision=revision)).parent
+            files = _listed(name, folder.name)
+            # The weights come last, so that a folder that has them is whole.
+            for pattern in (*_SMALL_FILES, *_WEIGHTS) if with_weights else _SMALL_FILES:
+                for file in files:
+                    if PurePosixPath("/", file).match(f"/{pattern}") and not (folder / file).exists():
+                        hf_hub_download(name, file, revision=folder.name)
     except Exception as error:  # Those of its HTTP library come through as they are.
         raise _explained(error, name, revision) from error
-    return Path(folder)
+    return folder
+
+
+def _listed(name: str, commit: str) -> list[str]:
+    """The files of a commit. With no answer from the Hub there are none, and what was downloaded must do."""
+    from huggingface_hub import model_info
+
+    try:
+        return [file.rfilename for file in model_info(name, revision=commit, timeout=_SECONDS_TO_LIST).siblings or ()]
+    except Exception:
+        return []
 
 
 def _explained(error: Exception, name: str, revision: str | None) -> TensoracleError:
@@ -48,6 +64,8 @@ def _explained(error: Exception, name: str, revision: str | None) -> TensoracleE
         return InputError(f"{name} is gated, and you have no access to it", hint=hint)
     if isinstance(cause, errors.RevisionNotFoundError):
         return InputError(f"{name} has no revision {revision!r}")
+    if isinstance(cause, errors.RemoteEntryNotFoundError):
+        return InputError(f"{name} has no {CONFIG} on the Hub", hint="Check the spelling. It must be a transformers model.")
     if isinstance(cause, errors.RepositoryNotFoundError) or status in (401, 403, 404):
         hint = "Check the spelling. For a private model, set HF_TOKEN or run `hf auth login`."
         return InputError(f"the Hub has no model {name} that you may read", hint=hint)

@@ -24,6 +24,7 @@ class TimeLimit:
         self._seconds = math.inf if seconds is None else seconds
         self._seconds_shown = -1
         self.is_interrupted = False
+        self.has_deadline = seconds is not None
         self.has_stopped = False
 
     @contextmanager

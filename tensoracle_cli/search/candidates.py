@@ -20,6 +20,7 @@ class Candidate:
     config: BuildConfig = field(default_factory=BuildConfig)  # With its scales and rules.
     scales: Path | None = None  # What fitting added to the config.
     rules: Rules = ()  # What widening added.
+    error_unwidened: float | None = None  # Its `error` before that.
     passed: bool | None = None  # None until it has been judged.
     is_confirmed: bool = False  # It has passed on all the samples, and any engine agrees with the oracle.
     has_margin: bool = False  # It was confirmed with room to spare.
@@ -56,4 +57,4 @@ class Candidate:
         return Candidate(self.precision, config, scales)
 
     def with_rules(self, rules: Rules) -> "Candidate":
-        return Candidate(self.precision, self.config.keeping(rules), self.scales, rules)
+        return Candidate(self.precision, self.config.keeping(rules), self.scales, rules, self.error)

@@ -55,13 +55,15 @@ class CandidateSearch:
             with time_limit.running():
                 self._prebuild_on_rough_scales()
                 require_searchable(self._fp32, self._limits, self._candidates)
-                self._judge_all(is_building)
+                self._judge_all(is_building, has_deadline=time_limit.has_deadline)
                 if self._on_gpu:
                     self._time_all()
                 self._confirm_the_best()
                 self._fit_all()
                 self._widen_all()
                 self._race()
+            if time_limit.is_interrupted and not time_limit.has_deadline and not self._on_gpu:
+                self._confirm_the_best()
         eligible = [each for each in self.candidates if each.passed and (each.is_confirmed or each.precision == FP32)]
         if self._on_gpu:
             self._time_the_untimed(eligible)
@@ -97,8 +99,11 @@ class CandidateSearch:
                     candidate.config = candidate.with_scales(self._fp32.config, self._repairs.rough_scales()).config
                     self._prebuilder.submit(candidate.config, [self._examiner.largest_batch])
 
-    def _judge_all(self, is_building: bool) -> None:
-        """Judge each candidate that needs no scales, as it is. On a GPU, the others are still being built meanwhile."""
+    def _judge_all(self, is_building: bool, *, has_deadline: bool) -> None:
+        """Judge each candidate that needs no scales, as it is. On a GPU, the others are still being built meanwhile.
+
+        To confirm one takes twice as long as to judge it, so on a CPU that waits, unless time may run out first.
+        """
         candidates = self._open(self.candidates)
         for candidate in progress.counted("candidates", candidates, len(candidates)):
             with self._trying(candidate, "judging"):
@@ -108,7 +113,7 @@ class CandidateSearch:
                     self._examiner.plan(candidate)
                 if not self._repairs.needs_scales(candidate.precision) and candidate.passed is not False:
                     self._examiner.judge(candidate)
-            if not self._on_gpu and candidate.precision != FP32:
+            if not self._on_gpu and has_deadline and candidate.precision != FP32:
                 self._confirm_the_best()
             elif is_building and candidate.precision == FP16:  # There is time for it, and it is then a result.
                 self._confirm(candidate)
@@ -163,8 +168,8 @@ class CandidateSearch:
                 continue
             if self._misses_by(candidate, NEARLY):
                 candidate.reason = "it misses the limits by far"
-            elif self._is_full():
-                candidate.reason = "it misses the limits, and widened it could not win"
+            elif self._is_full() or self._errs_more_than_the_best_did(candidate):
+                candidate.reason = f"{candidate.reason}, and widened it could not win"
             elif self._is_needed(placed) or self._could_win(candidate, "widened"):
                 float_rules = self._policy_of(placed.unquantized) if placed.format else None
                 ladder = list(self._ladder(placed))
@@ -178,6 +183,13 @@ class CandidateSearch:
         """Whether the choice goes by the share of quantized arithmetic, and the best has all of it."""
         best = self._best()
         return not self._on_gpu and best is not None and (best.shares.quantized or 0) > 0.99
+
+    def _errs_more_than_the_best_did(self, candidate: Candidate) -> bool:
+        """Whether the choice goes by the share of quantized arithmetic, and it would need more widening than the best."""
+        best = self._best()
+        if self._on_gpu or not (best and best.shares.quantized and self._repairs.format_of(candidate.precision)):
+            return False
+        return bool(best.error_unwidened and candidate.error and candidate.error > best.error_unwidened)
 
     def _is_needed(self, precision: Precision) -> bool:
         """Whether to widen a float that is no faster than the best: for its accuracy, or for a format on top of it."""

@@ -153,7 +153,7 @@ def test_ls_lists_the_work_apart_and_prune_removes_it(cli):
     assert len(listed["entries"]) == 1
     assert sorted(each["kind"] for each in listed["work"]) == ["fit", "reference", "statistics"]
     assert all(each["name"] == "recipe.py" and each["bytes"] for each in listed["work"])
-    assert "of the oracle's work" in cli("cache", "ls").out
+    assert "of kept work" in cli("cache", "ls").out
     assert not cli("cache", "prune", "--unused-for", "1d", "--json").json["removed_work"]
     assert len(cli("cache", "prune", "--all", "--dry-run", "--json").json["removed_work"]) == 3 and items()
     pruned = cli("cache", "prune", "--max-size", "0B", "--json").json

@@ -72,7 +72,7 @@ def _total(entries: list[Listed]) -> str:
 
 
 def _work_table(work: Sequence[ListedWork]) -> list[Table]:
-    columns = [Column("key", unbroken=True), Column("name"), Column("the oracle's work")]
+    columns = [Column("key", unbroken=True), Column("name"), Column("kept work")]
     columns += [Column("size", numeric=True), Column("last use", numeric=True)]
     rows = [
         [each.key[:_SHOWN_KEY], each.name or "", each.kind or "", size(each.bytes), _ago(each.last_used)]
@@ -82,7 +82,7 @@ def _work_table(work: Sequence[ListedWork]) -> list[Table]:
 
 
 def _work_total(work: Sequence[ListedWork]) -> str:
-    return f", and {size(sum(each.bytes for each in work))} of the oracle's work" if work else ""
+    return f", and {size(sum(each.bytes for each in work))} of kept work" if work else ""
 
 
 def listed_json(entries: list[Listed], where: str, work: Sequence[ListedWork] | None = None) -> dict[str, Any]:

@@ -114,8 +114,9 @@ def _encoded(request: RawRequest) -> Iterator[_Encoded]:
     bounds = bounds_of(request.inputs, 0)
     for batch in _batches(request):
         if len(batch) < bounds.lowest:
+            count = "1 row" if len(batch) == 1 else f"{len(batch)} rows"
             raise InputError(
-                f"the batch from {batch[0].place} has {len(batch)} rows, and the model takes {bounds.lowest} at least",
+                f"the batch from {batch[0].place} has {count}, and the model takes {bounds.lowest} at least",
                 hint="Add or remove rows, so that every batch is full.",
             )
         labels = np.array([row.label for row in batch], np.int64) if request.options.label else None

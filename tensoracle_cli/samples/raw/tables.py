@@ -76,15 +76,18 @@ def _table(path: Path) -> Iterator[Record]:
 def _rows(path: Path) -> Iterator[tuple[int, list[str]]]:
     """Each row that is not blank, with its first line."""
     header = next((line for line in _lines(path) if line.strip()), "")
+    stated = re.fullmatch("sep=(.)", header.strip("\n"))  # Excel's line before a header.
     unquoted = re.sub('"[^"]*"', "", header)
-    delimiter = max(_DELIMITERS, key=lambda each: (unquoted.count(each), each != ","))
+    delimiter = stated[1] if stated else max(_DELIMITERS, key=lambda each: (unquoted.count(each), each != ","))
     csv.field_size_limit(MAX_LINE)
     # With one column there is no delimiter, and a comma is part of a text.
-    reader = csv.reader(_lines(path), delimiter=delimiter if delimiter in unquoted else "\x1f", strict=True)
+    reader = csv.reader(
+        _lines(path), delimiter=delimiter if delimiter in unquoted else "\x1f", skipinitialspace=True, strict=True
+    )
     line = 1
     try:
         for cells in reader:
-            if any(cell.strip() for cell in cells):
+            if any(cell.strip() for cell in cells) and not (stated and line == 1):
                 yield line, cells
             line = reader.line_num + 1
     except csv.Error as error:

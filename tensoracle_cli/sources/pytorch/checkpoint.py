@@ -38,12 +38,7 @@ class Checkpoint(PyTorchModel):
     @cached_property
     def folder(self) -> Path:
         require_extra("hub", f"the checkpoint {self.name}")
-        folder = self._path
-        if self._is_on_hub:
-            folder = download.download(self.name, self._asked_revision, with_weights=True)
-        if not (folder / CONFIG).is_file():
-            raise InputError(f"{self.name} has no {CONFIG}, so it is not a transformers checkpoint")
-        return folder
+        return download.download(self.name, self._asked_revision, with_weights=True) if self._is_on_hub else self._path
 
     @property
     def revision(self) -> str | None:
@@ -58,10 +53,10 @@ class Checkpoint(PyTorchModel):
         folder = self.folder
         weights = next((folder / name for name in _WEIGHTS if (folder / name).exists()), None)
         if weights is None:
-            raise InputError(
-                f"{self.name} has no {_WEIGHTS[0]}",
-                hint="Only safetensors are loaded, as a pickle can run code. `save_pretrained` writes them.",
-            )
+            hint = "Only safetensors are loaded, as a pickle can run code. `save_pretrained` writes them."
+            if self._is_on_hub:
+                hint += " If the Hub has them, it cannot be reached."
+            raise InputError(f"{self.name} has no {_WEIGHTS[0]}", hint=hint)
         if (folder / "adapter_config.json").exists() or read_settings(folder / CONFIG).get("transformers_weights"):
             hint = "Merge them, and save the model with `save_pretrained`."
             raise InputError(f"{self.name} has further weights beside {weights.name}", hint=hint)
