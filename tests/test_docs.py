@@ -15,6 +15,7 @@ import pytest
 import yaml
 
 from helpers import DATA, ROOT, checkpoint, inputs, normal, outputs, python, recipe, save_weights, spawn
+from helpers.checkpoints import needs_hub
 from helpers.docs import blocks
 from tensoracle_cli import layers
 
@@ -35,7 +36,7 @@ def test_the_readme_installs_and_runs_and_so_does_a_git_url():
     for name in ("pyproject.toml", "README.md", ".gitignore"):
         shutil.copy(ROOT / name, name)
     shell("git init -q && git add . && git -c user.name=test -c user.email=test@example.com commit -qm copy")
-    install, _, _, tour = blocks("README.md", "sh")
+    _, install, _, tour = blocks("README.md", "sh")
     table = blocks("README.md", "text")[0].split("\n", 1)[1]
     assert table in shell(install, tour)
     elsewhere = 'pip install -q --force-reinstall --no-deps "git+file://$PWD" && rm -r tensoracle_cli recipes demo'
@@ -44,16 +45,18 @@ def test_the_readme_installs_and_runs_and_so_does_a_git_url():
 
 
 def test_ci_runs_the_readmes_test_command():
-    assert blocks("README.md", "sh")[1].split("&& ")[-1] in (ROOT / ".ci" / "run").read_text()
+    assert blocks("README.md", "sh")[2].split("&& ")[-1] in (ROOT / ".ci" / "run").read_text()
 
 
+@needs_hub
 @pytest.mark.models
 def test_the_tutorial_ends_in_a_tuned_plan(cli):
     checkpoint("sentence-transformers/all-MiniLM-L6-v2")
     for name in ("recipes", "tests"):
         Path(name).symlink_to(ROOT / name)
-    shell(*blocks("docs/tutorial.md", "sh"))
-    assert blocks("README.md", "sh")[2] in blocks("docs/tutorial.md", "sh")
+    optimize, make_sentences, *rest = blocks("docs/tutorial.md", "sh")
+    assert blocks("README.md", "sh")[0] == optimize
+    shell(make_sentences, optimize, *rest)
     assert json.loads(Path("best/model.plan.json").read_text())["precision"] == "int8row-fp16"
     assert json.loads(Path("minilm.plan.json").read_text())["precision"] == "int8"
     tuned = (
@@ -82,12 +85,23 @@ def test_the_ci_page_gates_a_classifiers_labels(cli):
     (job,) = (step["run"] for step in steps if step.get("run", "").startswith("tensoracle"))
     shell(*blocks("docs/ci.md", "sh")[1:3], job.replace("--device gpu", "--device cpu"))
     assert json.loads(Path("baseline.json").read_text())["passed"] is True and "passed" in Path("gate.md").read_text()
-    assert len({np.load(path)["input_ids"].size for path in Path("reviews").iterdir()}) > 5
 
     check = ("check", "recipes/distilbert.py", "sst2", "--device", "cpu")
     data = ("--input", DATA / "sst2-inputs.npz", "--reference", DATA / "sst2-expected.npz")
     assert cli(*check, *data, "-p", "fp32", "--max-rel-l2", 1e-4, "--json").json["passed"] is True
-    tighter = cli(*check, "--samples", "reviews", "-p", "int8row-fp16", "--max-kl", 0.001, "--per-sample", code=1)
+    tighter = cli(
+        *check,
+        "--samples",
+        "reviews.txt",
+        "--batch-size",
+        1,
+        "-p",
+        "int8row-fp16",
+        "--max-kl",
+        0.001,
+        "--per-sample",
+        code=1,
+    )
     assert blocks("docs/ci.md", "text")[0].split(",")[0] in tighter.out
 
 

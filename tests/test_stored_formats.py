@@ -12,7 +12,9 @@ import pytest
 from helpers import DATA
 from tensoracle_cli.cache.manifest import read_manifest
 from tensoracle_cli.cache.remote import sharing
+from tensoracle_cli.model.config_file import load_config
 from tensoracle_cli.process.listener import Listener
+from tensoracle_cli.sources.source import Source
 
 SOURCE = ("recipe.py", "weights.safetensors", "scales.safetensors", "--precision", "int8", "--policy", "policy.toml")
 
@@ -98,6 +100,12 @@ def test_optimize_knows_the_files_that_format_1_of_its_record_lists(cli):
     assert "also has scales.safetensors, policy.toml" in cli(*line).err  # The release kept no record.
     shutil.copy(DATA / "optimize-files-1.json", "best/tensoracle-files.json")
     assert "removed an earlier run's scales.safetensors, policy.toml" in cli(*line).err
+
+
+def test_a_config_of_format_1_for_a_checkpoint_opens_whole():
+    source, config = load_config(DATA / "config-1-checkpoint.toml", Source(Path("hf:owner/model")))
+    assert (source.task, source.revision) == ("feature-extraction", "1110a243fdf4706b3f48f1d95db1a4f5529b4d41")
+    assert config.axes == {"batch": (1, 8, 8), "sequence": (1, 40, 256)}
 
 
 def test_a_config_of_format_1_opens_whole(cli):

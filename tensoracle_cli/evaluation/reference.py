@@ -196,6 +196,12 @@ class Fp32Reference:
         return tuple(self.samples.names if self.samples.is_raw else map(str, self.samples.files()))
 
     def tally(self, outputs: Outputs, against: References, limits: Limits, precision: AnyPrecision) -> Verdicts:
+        counted = progress.counted("comparing", outputs, len(self.numbers), has_bar=False)
+        return tally(counted, against, limits, str(precision), self.described())
+
+    def described(self) -> list[Sample]:
+        """Each sample, as the metrics see it."""
+
         def mask(index: int, name: str) -> Array:
             return (
                 next(self.batches())[name] if self.is_generated else self.samples.load(index, name, self.graph.inputs)
@@ -205,12 +211,10 @@ class Fp32Reference:
             return self.batch(index) | self.samples.labels(index)
 
         names = self.samples.names if self.samples.from_samples else [None]
-        samples = [
+        return [
             Sample(name, partial(mask, index), self.shares_axes, partial(arrays, index))
             for index, name in enumerate(names)
         ]
-        counted = progress.counted("comparing", outputs, len(names), has_bar=False)
-        return tally(counted, against, limits, str(precision), samples)
 
     def shares_axes(self, mask: str, output: str) -> bool | None:
         """Whether an output's leading axes are those of the input `mask`. None where the graph does not tell."""

@@ -29,11 +29,11 @@ def download(name: str, revision: str | None, *, with_weights: bool) -> Path:
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     try:
         with progress.step(f"downloading {name}"):
-            folder = Path(hf_hub_download(name, CONFIG, revision=revision)).parent
-            files = _listed(name, folder.name)
+            files = _listed(name, revision)
+            folder = Path(hf_hub_download(name, CONFIG, revision=revision, local_files_only=files is None)).parent
             # The weights come last, so that a folder that has them is whole.
             for pattern in (*_SMALL_FILES, *_WEIGHTS) if with_weights else _SMALL_FILES:
-                for file in files:
+                for file in files or ():
                     if PurePosixPath("/", file).match(f"/{pattern}") and not (folder / file).exists():
                         hf_hub_download(name, file, revision=folder.name)
     except Exception as error:  # Those of its HTTP library come through as they are.
@@ -41,14 +41,16 @@ def download(name: str, revision: str | None, *, with_weights: bool) -> Path:
     return folder
 
 
-def _listed(name: str, commit: str) -> list[str]:
-    """The files of a commit. With no answer from the Hub there are none, and what was downloaded must do."""
-    from huggingface_hub import model_info
+def _listed(name: str, revision: str | None) -> list[str] | None:
+    """The checkpoint's files on the Hub. None where it cannot be reached, and what was downloaded must do."""
+    from huggingface_hub import errors, model_info
 
     try:
-        return [file.rfilename for file in model_info(name, revision=commit, timeout=_SECONDS_TO_LIST).siblings or ()]
+        return [file.rfilename for file in model_info(name, revision=revision, timeout=_SECONDS_TO_LIST).siblings or ()]
+    except errors.HfHubHTTPError:
+        return []  # The download meets the same refusal, unless there is a copy.
     except Exception:
-        return []
+        return None
 
 
 def _explained(error: Exception, name: str, revision: str | None) -> TensoracleError:
@@ -65,7 +67,9 @@ def _explained(error: Exception, name: str, revision: str | None) -> TensoracleE
     if isinstance(cause, errors.RevisionNotFoundError):
         return InputError(f"{name} has no revision {revision!r}")
     if isinstance(cause, errors.RemoteEntryNotFoundError):
-        return InputError(f"{name} has no {CONFIG} on the Hub", hint="Check the spelling. It must be a transformers model.")
+        return InputError(
+            f"{name} has no {CONFIG} on the Hub", hint="Check the spelling. It must be a transformers model."
+        )
     if isinstance(cause, errors.RepositoryNotFoundError) or status in (401, 403, 404):
         hint = "Check the spelling. For a private model, set HF_TOKEN or run `hf auth login`."
         return InputError(f"the Hub has no model {name} that you may read", hint=hint)

@@ -18,7 +18,7 @@ from tensoracle_cli.metrics.limits import checked_limit
 from tensoracle_cli.metrics.lost_parts import LostParts
 from tensoracle_cli.metrics.masks import fits, kept_positions
 from tensoracle_cli.metrics.row_metrics import ROW_METRICS
-from tensoracle_cli.metrics.rows import ALWAYS_UP_TO, Block, RowFigures, blocks_of, row_length
+from tensoracle_cli.metrics.rows import ALWAYS_UP_TO, Block, RowFigures, blocks_of, kept_in, positions_of, row_length
 
 CHUNK = 1 << 15  # Elements: the three float64 buffers then stay in the CPU's cache.
 _ORDINARY = (1e-200, 1e200)  # Sums of squares in this range have neither overflowed nor lost their terms.
@@ -112,14 +112,18 @@ class Accumulator:
     def add_blocks(self, blocks: Iterable[Block], mask: Array | None) -> None:
         """`mask` has the shape of the arrays' leading axes, and is false where they are to be left out."""
         length = row_length(self._shape)
-        flags = None if mask is None else mask.reshape(-1)
+        covers_rows = mask is not None and mask.ndim < len(self._shape)
         for block in blocks:
-            ours, theirs, rows, column = block
-            positions = (rows * length + column)[:, None] + np.arange(ours.shape[1])
-            kept = None if flags is None else flags[positions // (math.prod(self._shape) // flags.size)]
-            flat = [each.reshape(-1) if kept is None else each[kept] for each in (ours, theirs, positions)]
-            self.masked_count += ours.size - flat[0].size
-            self.add(flat[0], flat[1], partial(np.take, flat[2]))
+            ours, theirs, _, _ = block
+            kept = None if mask is None else kept_in(block, mask, self._shape)
+            if kept is None:
+                self.add(ours.reshape(-1), theirs.reshape(-1), partial(positions_of, block, length))
+            else:
+                self.masked_count += ours.size - int(np.count_nonzero(kept))
+                if covers_rows and not kept.any():  # No part of these rows counts.
+                    continue
+                positions = positions_of(block, length, np.flatnonzero(kept))
+                self.add(ours[kept], theirs[kept], partial(np.take, positions))
             if self.lost_parts:
                 with np.errstate(all="ignore"):
                     self.lost_parts.add(block, length, kept)

@@ -7,6 +7,7 @@ from tensoracle_cli.metrics.limits import Limit
 from tensoracle_cli.metrics.rows import Block
 
 _WHOLLY = 0.9**2  # The error's sum of squares over the reference's.
+_DEAD = 1e-12**2  # Of the largest channel. Training has driven a smaller one to zero.
 _FEWEST = 8  # Values. A shorter row or channel may be wrong by chance.
 _MOST_CHANNELS = 1 << 18
 
@@ -42,7 +43,11 @@ class LostParts:
         if self._lost_rows and "min_row_cosine" not in limit.rows:
             found = f"{self._lost_rows:,} of {self._rows:,} rows are wholly wrong"
             return f"{found}, which these limits do not see; --min-row-cosine 0.9 would"
-        if self._channel_sums is None or self._rows < _FEWEST or not (lost := _are_lost(self._channel_sums)).any():
+        if self._channel_sums is None or self._rows < _FEWEST:
+            return None
+        sizes = self._channel_sums[1]
+        lost = _are_lost(self._channel_sums) & (sizes > _DEAD * sizes.max(initial=0))
+        if not lost.any():
             return None
         size = np.sqrt(self._channel_sums[1, lost].max() / self._rows)
         found = f"{lost.sum():,} of {lost.size:,} channels on the last axis are wholly wrong"

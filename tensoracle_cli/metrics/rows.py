@@ -44,6 +44,21 @@ def blocks_of(candidate: Array, reference: Array) -> Iterator[Block]:
         yield Block(ours[where], theirs[where], np.arange(rows.start, rows.stop), columns.start)
 
 
+def positions_of(block: Block, length: int, indices: Array) -> Array:
+    """Where some of a block's elements lie in the whole array. Both are counted flat, in C order."""
+    rows, columns = np.divmod(indices, block.reference.shape[1])
+    return block.rows[rows] * length + block.column + columns
+
+
+def kept_in(block: Block, mask: Array, shape: tuple[int, ...]) -> Array | None:
+    """Which of a block's elements a mask of the array's leading axes keeps. None where it keeps them all."""
+    if mask.ndim < len(shape):
+        by_row = mask.reshape(-1)[block.rows // math.prod(shape[mask.ndim : -1])]
+        return None if by_row.all() else np.broadcast_to(by_row[:, None], block.reference.shape)
+    columns = slice(block.column, block.column + block.reference.shape[1])
+    return mask.reshape(-1, row_length(shape))[block.rows, columns]
+
+
 class RowFigures:
     def __init__(self) -> None:
         self.count = 0

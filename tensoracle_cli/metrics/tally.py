@@ -16,7 +16,8 @@ from tensoracle_cli.metrics.intervals import SampleSums, intervals
 from tensoracle_cli.metrics.limits import Limit, Limits
 from tensoracle_cli.metrics.lost_parts import LostParts
 from tensoracle_cli.metrics.masks import coverage, kept_positions, padded_outputs
-from tensoracle_cli.metrics.task_tally import TaskTally
+from tensoracle_cli.metrics.task_limits import TaskLimit
+from tensoracle_cli.metrics.task_tally import TaskTally, TaskVerdict
 from tensoracle_cli.metrics.verdict import Verdict, Verdicts, judge, missing_problem, pair_names, unpaired
 from tensoracle_cli.tensors.stored import StoredTensor
 
@@ -194,6 +195,19 @@ def _feed(accumulator: Accumulator, ours: Values, theirs: Values, mask: Array | 
 
 def _loaded(values: Values) -> Array:
     return values.load() if isinstance(values, StoredTensor) else values
+
+
+def tally_task(
+    candidates: Iterable[Mapping[str, Array]],
+    references: Iterable[Mapping[str, Array]],
+    limit: TaskLimit,
+    samples: Iterable[Sample],
+) -> TaskVerdict:
+    """The verdict of one task metric alone, which spares the figures of each element."""
+    found = TaskTally(limit, is_per_sample=False)
+    for candidate, reference, sample in zip(candidates, references, samples, strict=True):
+        found.add(candidate, reference, sample.arrays(), sample.name)
+    return found.verdict()
 
 
 def tally(

@@ -38,6 +38,14 @@ class TaskVerdict:
         return list(filter(None, found))
 
     @property
+    def surely_fails(self) -> bool:
+        """Whether errors take it past a bound, beyond doubt. A few samples may give no figure, or an unfair one."""
+        if self.value is None or self.perfect is None:
+            return False
+        is_fair = all(meets(self.perfect, side, bound) for side, bound in self.bounds.items())
+        return is_fair and len(self.problems) > len(self.doubts)
+
+    @property
     def distance(self) -> float | None:
         """How far the figure is from perfect."""
         return None if self.value is None or self.perfect is None else abs(self.value - self.perfect)

@@ -38,6 +38,10 @@ class Verdict:
         return False if self.problems else True if self.limit else None
 
     @property
+    def surely_fails(self) -> bool:
+        return len(self.problems) > len(self.doubts)
+
+    @property
     def share_of_limit(self) -> float | None:
         """How much of its tightest limit the error takes. Above 1 it fails. A floor counts by its distance from 1."""
         if self.limit.per_sample and self.of_worst_sample:

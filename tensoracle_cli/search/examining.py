@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from functools import cached_property
 
 from tensoracle_cli.arrays import Array
@@ -14,6 +15,7 @@ from tensoracle_cli.evaluation.reference import Fp32Reference
 from tensoracle_cli.evaluation.timing import Timer, median_in_turns, timer_for
 from tensoracle_cli.ir.precision import FP32
 from tensoracle_cli.metrics.limits import Limits
+from tensoracle_cli.metrics.task_limits import TaskLimits
 from tensoracle_cli.model.config import BuildConfig
 from tensoracle_cli.model.memory_estimate import weight_bytes
 from tensoracle_cli.model.variant import Variant
@@ -73,7 +75,7 @@ class Examiner:
         one = self._held_out.on_samples([0])
         self.describe(candidate)
         with self.loaded(candidate):
-            self._record(candidate, one)
+            self._record(candidate, one, replace(self._limits, tasks=TaskLimits()))  # One sample says little of those.
         if candidate.passed and self.on_gpu:
             self._hold_to_the_oracle(candidate, one)
 
@@ -85,9 +87,9 @@ class Examiner:
             if count >= _FIRST_PART:
                 first = self._held_out.on_samples(range(math.ceil(count / _FIRST_PART)))
                 if self._is_beyond(candidate, first, _FIRST_PART):
-                    self._record(candidate, first)
+                    self._record(candidate, first, self._limits)
                     return
-            self._record(candidate, self._held_out)
+            self._record(candidate, self._held_out, self._limits)
 
     def misses_by(self, candidate: Candidate, factor: float) -> bool:
         """Whether its errors surely are over this many times the limits, on the samples that it has been judged on."""
@@ -137,8 +139,8 @@ class Examiner:
             finally:
                 del self._loaded[candidate]
 
-    def _record(self, candidate: Candidate, samples: Fp32Reference) -> None:
-        passed, verdicts = self._judgement(candidate, samples, self._limits)
+    def _record(self, candidate: Candidate, samples: Fp32Reference, limits: Limits) -> None:
+        passed, verdicts = self._judgement(candidate, samples, limits)
         if self.on_gpu:
             candidate.measured = verdicts
         else:
@@ -149,7 +151,7 @@ class Examiner:
 
     def _is_beyond(self, candidate: Candidate, samples: Fp32Reference, factor: float) -> bool:
         verdicts = self._judgement(candidate, samples, self._limits.tightened(factor)).verdicts
-        return any(len(verdict.problems) > len(verdict.doubts) for verdict in verdicts.every if verdict.passed is False)
+        return any(verdict.surely_fails for verdict in verdicts.every)
 
     def _judgement(self, candidate: Candidate, samples: Fp32Reference, limits: Limits) -> Judgement:
         """Each sample's outputs are computed once, whatever limits they are then judged by."""

@@ -1,6 +1,6 @@
 """What `optimize` and `tune` require of their samples and limits, before a search spends any time on them."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 import numpy as np
 
@@ -8,6 +8,8 @@ from tensoracle_cli.errors import InputError, listing
 from tensoracle_cli.evaluation.reference import Fp32Reference
 from tensoracle_cli.ir.precision import AnyPrecision
 from tensoracle_cli.metrics.limits import Limit, Limits
+from tensoracle_cli.metrics.tally import tally_task
+from tensoracle_cli.process import progress
 
 
 def split_samples(fp32: Fp32Reference) -> tuple[list[int], list[int]]:
@@ -28,10 +30,11 @@ def split_samples(fp32: Fp32Reference) -> tuple[list[int], list[int]]:
     return seen, sorted(held_out)
 
 
-def require_searchable(fp32: Fp32Reference, limits: Limits, precisions: Iterable[AnyPrecision]) -> None:
+def require_searchable(fp32: Fp32Reference, limits: Limits, precisions: Collection[AnyPrecision]) -> None:
     """Refuse samples and limits that would end a search late."""
     _require_limits_can_be_met(fp32, limits, precisions)
     _require_finite_samples(fp32, limits)
+    _require_task_limits_can_be_met(fp32, limits, precisions)
 
 
 def _require_limits_can_be_met(fp32: Fp32Reference, limits: Limits, precisions: Iterable[AnyPrecision]) -> None:
@@ -39,9 +42,8 @@ def _require_limits_can_be_met(fp32: Fp32Reference, limits: Limits, precisions: 
     first = fp32.on_samples([0])
     tried = []
     for precision in precisions:
-        task_limits = limits.tasks.of(str(precision))
-        own = [*task_limits, *(limits.of(str(precision), name) for name in fp32.graph.outputs)]
-        if own in tried:
+        own = [limits.of(str(precision), name) for name in fp32.graph.outputs]
+        if own in tried or not any(each.rows for each in own):
             continue
         tried.append(own)
         for name, verdict in first.tally(first.outputs, first.outputs, limits, precision).items():
@@ -50,17 +52,17 @@ def _require_limits_can_be_met(fp32: Fp32Reference, limits: Limits, precisions: 
                     f"no plan could meet the limits on {name!r}: {verdict.problems[0]}",
                     hint="Use a limit such as --max-rel-l2 for it. A limits file can give each output its own.",
                 )
-        if any(each.bounds for each in task_limits):
-            _require_task_limits_can_be_met(fp32, limits, precision)
 
 
-def _require_task_limits_can_be_met(fp32: Fp32Reference, limits: Limits, precision: AnyPrecision) -> None:
-    verdicts = fp32.tally(fp32.outputs, fp32.outputs, limits, precision)
-    if any(each.comparison.reference_nonfinite_count for each in verdicts.values()):
-        return  # That has an error of its own.
-    for name, verdict in verdicts.metrics.items():
-        if verdict.passed is False:
-            raise InputError(f"no plan could meet the limit on {name}: even with exact outputs, {verdict.problems[0]}")
+def _require_task_limits_can_be_met(fp32: Fp32Reference, limits: Limits, precisions: Iterable[AnyPrecision]) -> None:
+    tried = []
+    for limit in (each for precision in precisions for each in limits.tasks.of(str(precision))):
+        if limit.bounds and limit not in tried:
+            tried.append(limit)
+            outputs = progress.counted("comparing", fp32.outputs, len(fp32.numbers), has_bar=False)
+            for problem in tally_task(outputs, fp32.outputs, limit, fp32.described()).problems:
+                name = limit.metric.name
+                raise InputError(f"no plan could meet the limit on {name}: even with exact outputs, {problem}")
 
 
 def _require_finite_samples(fp32: Fp32Reference, limits: Limits) -> None:

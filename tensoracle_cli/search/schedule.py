@@ -36,6 +36,7 @@ class CandidateSearch:
         self._examiner = Examiner(split, limits, device)
         self._repairs = Repairs(split, limits, folder)
         self._on_gpu = device.kind == "gpu"
+        self._has_deadline = False
         builders = most_builders(fp32.model, weight_bytes(fp32.graph)) if self._on_gpu else 0
         self._prebuilder = Prebuilder(fp32.model, fp32.plans, folder / "builds", builders)
 
@@ -46,6 +47,7 @@ class CandidateSearch:
     def run(self, time_limit: TimeLimit) -> Candidate | None:
         """Give the best candidate. Each of the others is left with the reason why it lost."""
         fp32 = self._candidates[FP32]
+        self._has_deadline = time_limit.has_deadline
         with self._prebuilder:
             is_building = self._start()
             for candidate in self._open([fp32]):  # Whatever the time, so that there is always a result.
@@ -55,14 +57,15 @@ class CandidateSearch:
             with time_limit.running():
                 self._prebuild_on_rough_scales()
                 require_searchable(self._fp32, self._limits, self._candidates)
-                self._judge_all(is_building, has_deadline=time_limit.has_deadline)
+                self._judge_all(is_building)
                 if self._on_gpu:
                     self._time_all()
-                self._confirm_the_best()
+                self._confirm_a_rival()
                 self._fit_all()
+                self._confirm_the_best()
                 self._widen_all()
                 self._race()
-            if time_limit.is_interrupted and not time_limit.has_deadline and not self._on_gpu:
+            if time_limit.is_interrupted and not self._has_deadline and not self._on_gpu:
                 self._confirm_the_best()
         eligible = [each for each in self.candidates if each.passed and (each.is_confirmed or each.precision == FP32)]
         if self._on_gpu:
@@ -99,7 +102,7 @@ class CandidateSearch:
                     candidate.config = candidate.with_scales(self._fp32.config, self._repairs.rough_scales()).config
                     self._prebuilder.submit(candidate.config, [self._examiner.largest_batch])
 
-    def _judge_all(self, is_building: bool, *, has_deadline: bool) -> None:
+    def _judge_all(self, is_building: bool) -> None:
         """Judge each candidate that needs no scales, as it is. On a GPU, the others are still being built meanwhile.
 
         To confirm one takes twice as long as to judge it, so on a CPU that waits, unless time may run out first.
@@ -113,7 +116,7 @@ class CandidateSearch:
                     self._examiner.plan(candidate)
                 if not self._repairs.needs_scales(candidate.precision) and candidate.passed is not False:
                     self._examiner.judge(candidate)
-            if not self._on_gpu and has_deadline and candidate.precision != FP32:
+            if not self._on_gpu and self._has_deadline and candidate.precision != FP32:
                 self._confirm_the_best()
             elif is_building and candidate.precision == FP16:  # There is time for it, and it is then a result.
                 self._confirm(candidate)
@@ -140,7 +143,7 @@ class CandidateSearch:
                 with self._trying(candidate, "fitting"):
                     self._examiner.free()
                     self._consider(candidate.with_scales(self._fp32.config, self._repairs.fitted_scales(format)))
-                self._confirm_the_best()
+                self._confirm_a_rival()
 
     def _is_hopeless(self, candidate: Candidate) -> bool:
         """Whether it is too far out for fitting and widening together. If so, it is dropped."""
@@ -185,7 +188,7 @@ class CandidateSearch:
         return not self._on_gpu and best is not None and (best.shares.quantized or 0) > 0.99
 
     def _errs_more_than_the_best_did(self, candidate: Candidate) -> bool:
-        """Whether the choice goes by the share of quantized arithmetic, and it would need more widening than the best."""
+        """Whether the choice goes by the share of quantized arithmetic, and it needs more widening than the best."""
         best = self._best()
         if self._on_gpu or not (best and best.shares.quantized and self._repairs.format_of(candidate.precision)):
             return False
@@ -263,6 +266,12 @@ class CandidateSearch:
     def _confirm_the_best(self) -> None:
         while (best := self._best()) and not best.is_confirmed:
             self._confirm(best)
+
+    def _confirm_a_rival(self) -> None:
+        """Confirm the best, unless it has time to wait and stands in no format's way, as a float on a CPU does not."""
+        best = self._best()
+        if self._on_gpu or self._has_deadline or (best and best.shares.quantized):
+            self._confirm_the_best()
 
     def _confirm(self, candidate: Candidate) -> None:
         if candidate.passed and not candidate.is_confirmed:

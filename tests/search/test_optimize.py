@@ -325,7 +325,8 @@ def test_a_model_whose_fp16_overflows_gets_bf16_with_no_time_for_repairs(cli, st
         x = model.input("x", "float32", (-1, 32)) * np.float32(3e4)
         model.output("y", layers.linear(layers.linear(x, "fc0"), "fc1") * np.float32(1e-4))
     """
-    result = cli("optimize", *model(body=body), *SAMPLES, "--max-rel-l2", 0.02, "-o", "out", "--json").json
+    limits = ("--max-rel-l2", 0.02, "--time-limit", "1h")
+    result = cli("optimize", *model(body=body), *SAMPLES, *limits, "-o", "out", "--json").json
     statuses = {each["precision"]: each["status"] for each in result["candidates"]}
     assert result["stopped_early"] and (statuses["fp16"], statuses["bf16"]) == ("failed", "chosen")
     assert {"judging int8row-fp16", "judging int4-fp16"} <= set(steps) and gate_passes(cli, result)
@@ -334,10 +335,17 @@ def test_a_model_whose_fp16_overflows_gets_bf16_with_no_time_for_repairs(cli, st
 @pytest.mark.parametrize("step", ["judging fp16", "confirming fp16", "judging int8row-fp16", "fitting"])
 def test_a_candidate_that_was_not_judged_is_never_called_failed_nor_chosen(cli, stop_at, step):
     stop_at(step)
-    result = optimized(cli, "--max-rel-l2", 0.025)
+    result = optimized(cli, "--max-rel-l2", 0.025, "--time-limit", "1h")
     unjudged = [each for each in result["candidates"] if not each["samples_judged"]]
     assert unjudged and all(each["status"] == "skipped" and "stopped" in each["reason"] for each in unjudged)
     assert result["chosen"]["precision"] == ("fp32" if step.endswith(" fp16") else "fp16")
+
+
+def test_with_no_time_limit_only_a_winner_is_confirmed(cli, stop_at):
+    steps = stop_at("no step")
+    chosen = optimized(cli, "--max-rel-l2", 0.2)["chosen"]
+    assert chosen["quantized_share"] == 1 and f"confirming {chosen['precision']}" in steps
+    assert "confirming fp16" not in steps
 
 
 def test_a_hopeless_candidate_is_dropped_on_its_first_samples(cli):

@@ -187,8 +187,10 @@ def test_what_the_hub_refuses_gets_one_clear_line(name, said):
         if name.endswith("down"):
             server.server_close()
         else:
-            threading.Thread(target=server.handle_request, daemon=True).start()
-        lines = spawn("build", f"hf:{name}", env=environment, code=2).err.splitlines()
+            threading.Thread(target=server.serve_forever, daemon=True).start()
+        lines = spawn("build", f"hf:{name}", env=environment, code=2, timeout=100).err.splitlines()
+        if not name.endswith("down"):
+            server.shutdown()
     assert said in lines[0] and len(lines) <= 2
 
 
