@@ -91,6 +91,7 @@ def raised_in(path: "os.PathLike[str]", who: str, error: BaseException) -> Input
 
 
 def summary(error: BaseException) -> str:
-    """The type of another library's exception, and the first line of what it says."""
-    first_line = str(error).strip().partition("\n")[0][:400]
-    return f"{type(error).__name__}: {first_line}" if first_line else type(error).__name__
+    """The type of another library's exception, and the start of what it says."""
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [""]
+    said = " ".join(lines[:2]) if lines[0].endswith(":") else lines[0]
+    return f"{type(error).__name__}: {said[:400]}" if said else type(error).__name__

@@ -9,8 +9,18 @@ from tensoracle_cli.hub.settings import CONFIG
 from tensoracle_cli.process import progress
 
 PREFIX = "hf:"
-_SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.codes", "[0-9]_*/config.json")
-_WEIGHTS = ("[0-9]_*/model.safetensors", "model-*-of-*.safetensors", "model.safetensors")
+_SMALL_FILES = (
+    *("modules.json", "config_sentence_transformers.json", "sentence_bert_config.json", "[0-9]_*/config.json"),
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja"),
+    *("vocab.txt", "vocab.json", "merges.txt", "bpe.codes", "*.model"),
+    *("preprocessor_config.json", "processor_config.json", "generation_config.json", "adapter_config.json"),
+)
+_WEIGHTS = (
+    "[0-9]_*/model.safetensors",
+    "model-*-of-*.safetensors",
+    "model.safetensors.index.json",
+    "model.safetensors",
+)
 _SECONDS_TO_LIST = 10
 
 
@@ -27,17 +37,22 @@ def download(name: str, revision: str | None, *, with_weights: bool) -> Path:
     if not sys.stderr.isatty():
         utils.disable_progress_bars()
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
-    try:
-        with progress.step(f"downloading {name}"):
-            files = _listed(name, revision)
+    with progress.step(f"downloading {name}"):
+        files = _listed(name, revision)
+        try:
             folder = Path(hf_hub_download(name, CONFIG, revision=revision, local_files_only=files is None)).parent
-            # The weights come last, so that a folder that has them is whole.
-            for pattern in (*_SMALL_FILES, *_WEIGHTS) if with_weights else _SMALL_FILES:
-                for file in files or ():
-                    if PurePosixPath("/", file).match(f"/{pattern}") and not (folder / file).exists():
-                        hf_hub_download(name, file, revision=folder.name)
-    except Exception as error:  # Those of its HTTP library come through as they are.
-        raise _explained(error, name, revision) from error
+        except Exception as error:  # Those of its HTTP library come through as they are.
+            raise _explained(error, name, revision) from error
+        # The weights come last, so that a folder that has them is whole.
+        patterns = (*_SMALL_FILES, *_WEIGHTS) if with_weights else _SMALL_FILES
+        wanted = [file for each in patterns for file in files or () if PurePosixPath("/", file).match(f"/{each}")]
+        for file in (file for file in wanted if not (folder / file).exists()):
+            try:
+                hf_hub_download(name, file, revision=folder.name)
+            except Exception as error:
+                raise ExecutionError(
+                    f"cannot download {file} of {name}: {summary(error.__cause__ or error)}"
+                ) from error
     return folder
 
 

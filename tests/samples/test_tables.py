@@ -59,6 +59,7 @@ def test_lines_read_the_same_however_they_were_saved(lines, saving):
         ("text\nwell, then; go\n", "well, then; go"),
         (',sentence\n0,"well, then"\n', "well, then"),
         ("sentence,\nwell,\n", "well"),
+        ("ID,Text\n1,well\n", "well"),
         ("price, in euros;text\n1,5;well, then\n", "well, then"),
         ('"a;b", text\n1,  "well, then"\n', "well, then"),
         ("sep=;\ntext;id\nwell, then;1\n", "well, then"),

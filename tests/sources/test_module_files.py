@@ -81,7 +81,7 @@ def test_a_module_that_reads_the_environment_is_exported_each_time(cli, monkeypa
         ("return x * 2 if x.shape[1] % 2 else x * 3", 3, "differs from PyTorch on x 2x"),
         ("return x * 2 if x.shape[0] == 1 else x * 3", 3, "differs from PyTorch on x 1x6"),
         ("return x * 2 if x.shape[1] > 40 else x * 3", 2, "the model as it was traced takes at most 40"),
-        ("return sum(x[:, at] for at in range(x.shape[1]))", 3, "fixed the axis 'length' of 'x' at 6"),
+        ("return sum(x[:, at] for at in range(x.shape[1]))", 3, "fixes the size of a dynamic axis"),
         ("return x.nothing", 2, "net.py raised AttributeError"),
     ],
 )

@@ -2,7 +2,7 @@
 
 import pickle
 import sqlite3
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from itertools import chain, groupby, islice
 from pathlib import Path
@@ -41,10 +41,11 @@ def table_rows(path: Path, options: SampleOptions, label_numbers: Mapping[str, i
 
 
 def _default_columns(path: Path, first: Record, options: SampleOptions) -> Sequence[str]:
-    others = [name for name in first.fields if name not in (options.label, options.group)]
+    taken = [_matching(name, first.fields) for name in (options.label, options.group) if name]
+    others = [name for name in first.fields if name not in taken]
     if len(others) == 1 and options.group is None:
         return others
-    if tables.TEXT in others and (len(others) == 1 or options.group is None):
+    if _matching(tables.TEXT, others) and (len(others) == 1 or options.group is None):
         return [tables.TEXT]
     raise InputError(
         f"nothing says which column of {path} the model takes",
@@ -52,10 +53,20 @@ def _default_columns(path: Path, first: Record, options: SampleOptions) -> Seque
     )
 
 
+def _matching(name: str, names: Collection[str]) -> str | None:
+    """The name itself, or else the only one that differs from it just in case."""
+    if name in names:
+        return name
+    alike = [each for each in names if each.casefold() == name.casefold()]
+    return alike[0] if len(alike) == 1 else None
+
+
 def _field(path: Path, record: Record, name: str) -> str:
-    if name not in record.fields:
-        raise error_at(path, record.line, f"it has no column {name!r}", suggest(name, record.fields, "columns"))
-    value: Any = record.fields[name]
+    found = _matching(name, record.fields)
+    if found is None:
+        hint = f"{suggest(name, record.fields, 'columns')} A table's first line is taken as its header."
+        raise error_at(path, record.line, f"it has no column {name!r}", hint)
+    value: Any = record.fields[found]
     if isinstance(value, list | dict):
         raise error_at(path, record.line, f"{name!r} must be one text or number, not {value!r:.40}")
     text = "" if value is None else str(value).strip()
@@ -72,9 +83,8 @@ def _label(path: Path, record: Record, column: str, numbers: Mapping[str, int] |
     text = _field(path, record, column)
     if numbers is None:
         return None
-    alike = [number for name, number in numbers.items() if name.casefold() == text.casefold()]
-    if text in numbers or len(alike) == 1:
-        return numbers.get(text, alike[0])
+    if name := _matching(text, numbers):
+        return numbers[name]
     with suppress(ValueError):
         if float(text).is_integer() and abs(float(text)) < 2**31:
             return int(float(text))

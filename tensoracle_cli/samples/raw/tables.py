@@ -32,7 +32,9 @@ def _lines(path: Path) -> Iterator[str]:
         with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
             for number, line in enumerate(iter(lambda: file.readline(MAX_LINE + 2), ""), 1):
                 if _NOT_UTF8.search(line):
-                    raise InputError(f"{path}, line {number}: it is not UTF-8 text", hint="Save the file as UTF-8.")
+                    fault = "it has a NUL character" if "\0" in line else "it has bytes of another encoding"
+                    message = f"{path}, line {number}: it is not UTF-8 text, as {fault}"
+                    raise InputError(message, hint="Save the file as UTF-8.")
                 if len(line) > MAX_LINE + 1:
                     raise InputError(f"{path}, line {number}: it has over {MAX_LINE:,} characters, which is the limit")
                 yield line

@@ -16,7 +16,7 @@ from tensoracle_cli.sources.onnx.reader import OnnxReader
 from tensoracle_cli.sources.reader import ReadOptions
 
 AGREEMENT = 1e-3  # Relative L2. Two sound fp32 runs of a deep network differ by a hundredth of this.
-_BAKED_IN = "Tracing follows one path through the code. Look for a size that is used as a Python number or in an `if`."
+BAKED_IN = "Tracing follows one path through the code. Look for a size that is used as a Python number or in an `if`."
 
 
 class Probe(NamedTuple):
@@ -38,7 +38,7 @@ def prove(name: str, path: Path, probes: Sequence[Probe], library: Loaded) -> No
             if problem := _problem(oracle, probe):
                 shapes = listing(f"{each} {format_shape(array.shape)}" for each, array in probe.inputs.items())
                 raise UnsupportedError(
-                    f"the export of {name} differs from PyTorch on {shapes}: {problem}", hint=_BAKED_IN
+                    f"the export of {name} differs from PyTorch on {shapes}: {problem}", hint=BAKED_IN
                 )
 
 

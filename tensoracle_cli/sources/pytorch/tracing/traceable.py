@@ -15,7 +15,7 @@ import torch
 
 from tensoracle_cli.declaration import TracedAxis
 from tensoracle_cli.errors import TensoracleError, UnsupportedError, summary
-from tensoracle_cli.sources.pytorch.proof import Probe
+from tensoracle_cli.sources.pytorch.proof import BAKED_IN, Probe
 from tensoracle_cli.sources.pytorch.tracing import naming
 
 Tensors = dict[str, Any]
@@ -48,6 +48,10 @@ def write(
         raise
     except Exception as error:
         cause = error.__cause__ or error
+        if "conflicts between user-specified ranges" in str(cause):
+            raise UnsupportedError(
+                f"tracing {traceable.name} fixes the size of a dynamic axis", hint=BAKED_IN
+            ) from error
         raise UnsupportedError(f"PyTorch cannot export {traceable.name}: {summary(cause)}") from error
     axes = naming.name_axes(model, traceable.name, traceable.axis_names, traceable.axes)
     naming.name_layers(model)
