@@ -1,6 +1,6 @@
 """A strided convolution of an image with few channels, as one of stride 1 over blocks of pixels.
 
-TensorInfo cores want 16 channels or more. With 3, ResNet-50's first convolution takes a quarter of the model's time.
+Tensor cores want 16 channels or more. With 3, ResNet-50's first convolution takes a quarter of the model's time.
 """
 
 import numpy as np

@@ -119,6 +119,11 @@ def _encoded(request: RawRequest) -> Iterator[_Encoded]:
                 f"the batch from {batch[0].place} has {count}, and the model takes {bounds.lowest} at least",
                 hint="Add or remove rows, so that every batch is full.",
             )
+        if len(batch) > bounds.highest:
+            raise InputError(
+                f"the group from {batch[0].place} has {len(batch)} rows, and the model takes {bounds.highest} at most",
+                hint="A plan for larger groups needs a wider range of batches, such as --axis batch=1:8:64.",
+            )
         labels = np.array([row.label for row in batch], np.int64) if request.options.label else None
         arrays = encoder.encode(batch)
         yield _Encoded(batch[0].place, arrays, labels, encoder.cut_short if isinstance(encoder, TextEncoder) else 0)

@@ -69,6 +69,12 @@ class Checkpoint(PyTorchModel):
         names = [str(file.relative_to(self.folder)) for file in files]
         return [self.task.name, names, digest.of_files(files)]
 
+    def warnings(self) -> list[str]:
+        has_decoder = read_settings(self.folder / CONFIG).get("is_encoder_decoder")
+        if has_decoder and self.task is tasks.EMBEDDING and not self._asked_task and not sentence_modules(self.folder):
+            return [f"{self.name} is an encoder-decoder, and only its encoder is taken"]
+        return []
+
     def tracer(self) -> Tracer:
         return partial(_trace, self.folder, self.name, self.task.name)
 

@@ -17,6 +17,7 @@ from tensoracle_cli.files import unwritable, write_own
 from tensoracle_cli.hub.extras import version_of
 from tensoracle_cli.process import progress
 
+_TEMPORARY = "tensoracle-export."
 _EXPORTERS = ("torch", "transformers", "onnxscript", "onnx-ir", "onnx", "timm", "torchvision")
 
 
@@ -54,10 +55,15 @@ def obtain(key: str, name: str, write: Callable[[Path], Traced]) -> Export:
                 return found
             staged = stack.enter_context(_staging(key))
         except (BuildError, OSError):
-            keeper = tempfile.TemporaryDirectory(prefix="tensoracle-export.")
+            keeper = tempfile.TemporaryDirectory(prefix=_TEMPORARY)
             path = Path(keeper.name, layout.EXPORT)
             return Export(path, write(path), keeper)
         traced = write(staged / layout.EXPORT)
+        if traced.reading.doubt:  # Nothing would tell whether it is stale, so it serves only this command.
+            keeper = tempfile.TemporaryDirectory(prefix=_TEMPORARY)
+            for file in staged.iterdir():
+                shutil.move(file, keeper.name)
+            return Export(Path(keeper.name, layout.EXPORT), traced, keeper)
         try:
             return _publish(key, name, staged, traced)
         except OSError as error:
@@ -85,10 +91,9 @@ def _publish(key: str, name: str, staged: Path, traced: Traced) -> Export:
     files = {file.name: digest.of_file(file, remember=False) for file in staged.iterdir()}
     for file in files:
         os.replace(staged / file, folder / file)
-    if not traced.reading.doubt:  # Otherwise nothing tells whether it is stale, and it serves only this command.
-        observed = [[*place, state] for place, state in traced.reading.observed.items()]
-        described = json.dumps({"key": key, "files": files, "axes": traced.axes, "observed": observed})
-        write_own(folder / layout.EXPORT_DESCRIPTION, digest.sealed(described.encode()))
+    observed = [[*place, state] for place, state in traced.reading.observed.items()]
+    described = json.dumps({"key": key, "files": files, "axes": traced.axes, "observed": observed})
+    write_own(folder / layout.EXPORT_DESCRIPTION, digest.sealed(described.encode()))
     return Export(folder / layout.EXPORT, traced)
 
 

@@ -35,6 +35,9 @@ class PyTorchModel(ABC):
     def tracer(self) -> Tracer:
         """A function that can be pickled."""
 
+    def warnings(self) -> list[str]:
+        return []
+
     def key(self) -> str:
         return exports.key_for(self.identity())
 

@@ -11,6 +11,7 @@ from tensoracle_cli.sources.reader import ReadOptions, SourceNetwork
 
 class PyTorchReader:
     def __init__(self, model: PyTorchModel, library: Loaded) -> None:
+        self._model = model
         self._export = model.export(library)
         self._onnx = OnnxReader(self._export.path, library)
         for kind, path in self._export.traced.reading.observed:
@@ -23,7 +24,7 @@ class PyTorchReader:
     def read(self, options: ReadOptions) -> SourceNetwork:
         traced = self._export.traced
         network = self._onnx.read(options)
-        warnings = []
+        warnings = self._model.warnings()
         if doubt := traced.reading.doubt:
             warnings.append(f"the module is exported again by every command, as it uses {doubt}")
         return replace(network, reading=traced.reading, traced_axes=traced.axes, warnings=warnings)
