@@ -90,10 +90,27 @@ class AxisRange(NamedTuple):
         return AxisRange(min(self.min, other.min), self.opt, max(self.max, other.max))
 
 
-def parse_axis_range(text: str) -> AxisRange:
-    """The inverse of `str(AxisRange)`."""
+class AxisRanges(tuple[AxisRange, ...]):
+    """The ranges of one axis. A plan has a profile for each."""
+
+    def __str__(self) -> str:
+        return ",".join(map(str, self))
+
+    @property
+    def span(self) -> AxisRange:
+        """The one range that has them all. It is tuned as the last is."""
+        return AxisRange(min(each.min for each in self), self[-1].opt, max(each.max for each in self))
+
+
+def parse_axis_ranges(text: str) -> AxisRanges:
+    """The inverse of `str(AxisRanges)`. The ranges come sorted, the tightest first."""
+    ranges = {_parse_axis_range(part.strip()) for part in text.split(",")}
+    return AxisRanges(sorted(ranges, key=lambda each: (each.max, -each.min, each.opt)))
+
+
+def _parse_axis_range(text: str) -> AxisRange:
     if not re.fullmatch(r"[0-9]{1,9}(:[0-9]{1,9}:[0-9]{1,9})?", text):
-        raise InputError(f"{text!r} is not a range of sizes", hint="Write 8, or MIN:OPT:MAX such as 1:8:64.")
+        raise InputError(f"{text!r} is not a range of sizes", hint="Write 8, MIN:OPT:MAX such as 1:8:64, or 32,64,128.")
     found = AxisRange(*map(int, (text.split(":") * 3)[:3]))
     if not found.min <= found.opt <= found.max:
         raise InputError(f"the sizes of {text} need min <= opt <= max")

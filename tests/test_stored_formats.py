@@ -105,7 +105,7 @@ def test_optimize_knows_the_files_that_format_1_of_its_record_lists(cli):
 def test_a_config_of_format_1_for_a_checkpoint_opens_whole():
     source, config = load_config(DATA / "config-1-checkpoint.toml", Source(Path("hf:owner/model")))
     assert (source.task, source.revision) == ("feature-extraction", "1110a243fdf4706b3f48f1d95db1a4f5529b4d41")
-    assert config.axes == {"batch": (1, 8, 8), "sequence": (1, 40, 256)}
+    assert config.axes == {"batch": ((1, 8, 8),), "sequence": ((1, 40, 256),)}
 
 
 def test_a_config_of_format_1_opens_whole(cli):

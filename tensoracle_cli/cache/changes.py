@@ -18,6 +18,8 @@ _LABELS = {
     "accumulate": "--accumulate",
     "shapes": "the shapes",
     "axes": "--axis",
+    "pad": "--pad",
+    "lowerings": "--lowering",
     "default_axes": "the samples' axes",
     "tf32_override": "NVIDIA_TF32_OVERRIDE",
 }
@@ -64,7 +66,7 @@ def _differences(old: Json, new: Json, files: Json) -> list[str]:
 
 
 def _of_request(old: Json, new: Json, files: Json) -> Iterator[str]:
-    left_out_when_empty: Json = {"axes": {}, "default_axes": {}}
+    left_out_when_empty: Json = {"axes": {}, "default_axes": {}, "pad": [], "lowerings": {}}
     old = left_out_when_empty | old
     new = left_out_when_empty | new
     for part in sorted(old.keys() & new.keys() - {"shaping"}):  # Another release has other parts.

@@ -55,6 +55,16 @@ class Manifest:
         return tuple(self.record["outcome"]["target"]["sms"])
 
     @property
+    def profiles(self) -> list[dict[str, InputShape]]:
+        """The plan's own profiles, which `profile` spans."""
+        listed = self.record["outcome"].get("profiles", ())
+        return [{name: parse_input_shape(text) for name, text in each.items()} for each in listed] or [self.profile]
+
+    @property
+    def padding(self) -> Json | None:
+        return self.record["outcome"].get("padding")
+
+    @property
     def tf32_override(self) -> str | None:
         return self.record["request"]["tf32_override"]
 

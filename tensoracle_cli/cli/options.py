@@ -118,7 +118,13 @@ def _setup(
     ] = None,
     axis: Annotated[
         list[str] | None,
-        Option(metavar="NAME=RANGE", help="An axis's sizes in every input that has it: 8, or MIN:OPT:MAX. Repeatable."),
+        Option(
+            metavar="NAME=RANGE",
+            help="An axis's sizes in every input that has it: MIN:OPT:MAX, or 32,64 for a profile each. Repeatable.",
+        ),
+    ] = None,
+    pad: Annotated[
+        list[str] | None, Option(metavar="AXIS", help="Fill this axis with zeros up to a profile's size. Repeatable.")
     ] = None,
     shape: Annotated[
         list[str] | None,
@@ -143,6 +149,10 @@ def _setup(
         Literal["fp32", "fp16"] | None,
         Option(help="What fp16 matmuls sum in. fp16 is a little faster, and errs twice as much. [default: fp32]"),
     ] = None,
+    lowering: Annotated[
+        list[str] | None,
+        Option(metavar="NAME=VALUE", help="How to write a part of the graph. `inspect` lists them. Repeatable."),
+    ] = None,
     sm: Annotated[
         str | None,
         Option("--sm", metavar="SM", help="The GPU generation to build for, such as 89. [default: this GPU's]"),
@@ -157,7 +167,8 @@ def _setup(
         list[Path] | None, Option(metavar="FILE", help="A library of plugins, for TensorRT 11. Repeatable.")
     ] = None,
 ) -> "Setup":
-    from tensoracle_cli.declaration import parse_axis_range, parse_input_shape, parse_value_range
+    from tensoracle_cli.declaration import parse_axis_ranges, parse_input_shape, parse_value_range
+    from tensoracle_cli.ir.lowerings import checked_lowerings
     from tensoracle_cli.ir.precision import Float
     from tensoracle_cli.model.config import BuildConfig
     from tensoracle_cli.model.config_file import Setup, load_config
@@ -170,7 +181,7 @@ def _setup(
     shapes = _pairs("--shape", shape, lambda text: text.rpartition("="))
     ranges = _pairs("--values", values, lambda text: text.rpartition("="))
     sizes = _pairs("--axis", axis, lambda text: text.rpartition("="))
-    axes = {name: parse_axis_range(text) for name, text in sizes.items()}
+    axes = {name: parse_axis_ranges(text) for name, text in sizes.items()}
     if shapes:  # An axis wins over a shape, but a flag wins over the file.
         config = replace(config, axes={}, default_axes=config.axes)
     # An exact name would win over a glob, so a flag's glob takes the place of the file's entries that it matches.
@@ -193,6 +204,10 @@ def _setup(
         accumulate=Float(accumulate or config.accumulate),
         shapes=unmatched | {name: parse_input_shape(text) for name, text in shapes.items()},
         axes={**config.axes, **axes},
+        pad=tuple(sorted({*config.pad, *(pad or ())})),
+        lowerings=checked_lowerings(
+            {**config.lowerings, **_pairs("--lowering", lowering, lambda text: text.partition("="))}
+        ),
         values={**config.values, **{name: parse_value_range(text) for name, text in ranges.items()}},
     )
     return Setup(source, config)

@@ -5,7 +5,7 @@ import signal
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from tensoracle_cli import support
@@ -84,6 +84,13 @@ class BuilderOptions:
     optimization_level: int
     cleared_flags: tuple[str, ...] = ("TF32",)
     profiling_verbosity: str = "DETAILED"  # So that a kernel can name its layers.
+    profiles: Sequence[dict[str, InputShape]] = ()  # If any, they take the place of `profile`, which spans them.
+
+    def described(self) -> dict[str, Any]:
+        described = asdict(self)
+        if not self.profiles:
+            del described["profiles"]  # So that a plan of one profile keeps the key that it has always had.
+        return described
 
 
 def build_plan(network: Network, options: BuilderOptions, target: Target, sms: Sequence[int]) -> memoryview:
@@ -98,7 +105,8 @@ def build_plan(network: Network, options: BuilderOptions, target: Target, sms: S
         config.profiling_verbosity = getattr(trt.ProfilingVerbosity, options.profiling_verbosity)
         config.builder_optimization_level = options.optimization_level
         config.progress_monitor = monitor = _monitor(trt, stops)
-        _add_profile(builder, config, network, options)
+        for shapes in options.profiles or [options.profile]:
+            _add_profile(builder, config, network, shapes, options.shape_values)
         if is_rtx:
             _name_targets(trt, config, sms, target)
         with nullcontext() if is_rtx else _timing_cache(config, target):
@@ -110,15 +118,17 @@ def build_plan(network: Network, options: BuilderOptions, target: Target, sms: S
     return memoryview(plan).cast("B")
 
 
-def _add_profile(builder: Any, config: Any, network: Network, options: BuilderOptions) -> None:
+def _add_profile(
+    builder: Any, config: Any, network: Network, shapes: Mapping[str, InputShape], values: Mapping[str, ValueRange]
+) -> None:
     inputs = (network.raw.get_input(i) for i in range(network.raw.num_inputs))
     dynamic = [tensor.name for tensor in inputs if -1 in tuple(tensor.shape)]
-    if dynamic or options.shape_values:
+    if dynamic or values:
         profile = builder.create_optimization_profile()
         for name in dynamic:
-            shape = options.profile[name]
+            shape = shapes[name]
             profile.set_shape(name, shape.min, shape.opt, shape.max)
-        for name, value in options.shape_values.items():
+        for name, value in values.items():
             profile.set_shape_input(name, *map(list, value))
         config.add_optimization_profile(profile)
 

@@ -12,6 +12,7 @@ from tensoracle_cli.cache.remote.sharing import Sharing
 from tensoracle_cli.declaration import EngineIO, InputShape, Shape, TensorSpec, format_shape, require_in_range
 from tensoracle_cli.engine import cuda
 from tensoracle_cli.engine.kernels import Kernels
+from tensoracle_cli.engine.profiles import Padding, no_profile_takes
 from tensoracle_cli.errors import ExecutionError, InputError, UnsupportedError, listing
 from tensoracle_cli.network import library
 from tensoracle_cli.tensors.convert import require_names
@@ -27,7 +28,9 @@ class LoadedPlan:
         gpu: cuda.Gpu,
         entry: Path | None,
         remote: Sharing | None = None,
+        padding: Padding | None = None,
     ) -> None:
+        self.padding = padding or Padding()
         self.trt = loaded.trt
         self.log = loaded.log
         self.context = cuda.Context(gpu)
@@ -41,8 +44,9 @@ class LoadedPlan:
         # Inputs that hold a shape are read on the host.
         self.on_host = {name for name in self.io.inputs if self.engine.get_tensor_location(name).name == "HOST"}
         self.profiles = [self._read_profile(index) for index in range(max(1, self.engine.num_optimization_profiles))]
-        # What any of them takes. Only another tool's plan has several.
+        # What any of them takes.
         self.profile = {name: _spanning([each[name] for each in self.profiles]) for name in self.io.inputs}
+        self.served = self.padding.taken_by(self.profile)  # What the runner takes.
         self.kernel_file = None
         self.runtime_caches = loaded.runtime_caches
         if loaded.library.name == support.RTX:
@@ -80,9 +84,7 @@ class LoadedPlan:
                 ranges.append((low, tuple(arrays[name].flat), high))
             if all(low <= size <= high for each in ranges for low, size, high in zip(*each, strict=True)):
                 return index
-        given = " ".join(f"{name}={format_shape(array.shape)}" for name, array in arrays.items())
-        taken = "; ".join(" ".join(f"{name}={shape}" for name, shape in each.items()) for each in self.profiles)
-        raise InputError(f"no profile of the plan takes {given}", hint=f"Its profiles are: {taken}.")
+        raise no_profile_takes({name: array.shape for name, array in arrays.items()}, self.profiles)
 
     def failure(self, what: str) -> ExecutionError:
         return ExecutionError(f"TensorRT could not {what}: {self.log.reason() or 'it gave no reason'}")

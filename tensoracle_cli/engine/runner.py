@@ -35,11 +35,15 @@ class Runner(Execution):
 
     def run(self, inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
         plan = self._open()
+        arrays = conform(inputs, plan.io.inputs, plan.served)
+        if not plan.padding:
+            return self._run(plan, arrays)
+        return plan.padding.cut(self._run(plan, plan.padding.padded(arrays, plan.profiles)), arrays)
+
+    def _run(self, plan: LoadedPlan, inputs: Mapping[str, Array]) -> dict[str, Array]:
         cu = cuda.driver()
         stream = self._stream.handle
-        arrays = {
-            name: np.asarray(array, order="C") for name, array in conform(inputs, plan.io.inputs, plan.profile).items()
-        }
+        arrays = {name: np.asarray(array, order="C") for name, array in inputs.items()}
         with self._lock, plan.context:
             self._prepare(plan, arrays)
             outputs = {}

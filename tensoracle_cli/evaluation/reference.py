@@ -133,7 +133,15 @@ class Fp32Reference:
         return self.plans.obtain(request_for_variant(self.model, variant), load=load)
 
     def batches(self) -> Iterator[dict[str, Array]]:
-        return self.samples.or_generated(self.plain.graph.io, self.plain.shapes.profile, self.config.values)
+        shapes = self.plain.shapes
+        for index, batch in enumerate(
+            self.samples.or_generated(self.plain.graph.io, shapes.profile, self.config.values)
+        ):
+            try:
+                shapes.require_served(batch)
+            except InputError as error:
+                raise self._named(error, index) from None
+            yield batch
 
     def batch(self, index: int) -> dict[str, Array]:
         return next(self.on_samples([index]).batches())
@@ -193,7 +201,7 @@ class Fp32Reference:
 
     def _prefixes(self) -> tuple[str, ...]:
         """How the message of an error starts that names its sample already."""
-        return tuple(self.samples.names if self.samples.is_raw else map(str, self.samples.files()))
+        return (*self.samples.names, *map(str, self.samples.files()))
 
     def tally(self, outputs: Outputs, against: References, limits: Limits, precision: AnyPrecision) -> Verdicts:
         counted = progress.counted("comparing", outputs, len(self.numbers), has_bar=False)

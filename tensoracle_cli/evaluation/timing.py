@@ -77,6 +77,6 @@ def median_in_turns(timers: Sequence[Timer], rounds: int) -> list[float]:
 def timer_for(built: Built, target: Target, inputs: Mapping[str, Array]) -> Iterator[Timer]:
     """Put a plan on the GPU for the length of the block. It must have been obtained with its bytes."""
     assert built.entry.content is not None
-    plan = load_plan(built.entry.content, target, built.entry.folder, built.remote)
+    plan = load_plan(built.entry.content, target, built.entry.folder, built.remote, built.entry.manifest)
     with running(built.entry.manifest.precision), Runner(plan) as runner:
         yield Timer(runner, plan, inputs)

@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from tensoracle_cli.declaration import AxisRange, BuilderSettings, InputShape, ValueRange
+from tensoracle_cli.declaration import AxisRanges, BuilderSettings, InputShape, ValueRange
+from tensoracle_cli.ir.lowerings import Lowerings
 from tensoracle_cli.ir.precision import AnyPrecision, Float
 from tensoracle_cli.quantization.policy import Policy, Rule
 
@@ -18,10 +19,12 @@ class BuildConfig:
     keep: tuple[Rule, ...] = ()  # These come after the policy's rules.
     scales: tuple[Path, ...] = ()  # These come after any scales among the source's weights.
     accumulate: Float = Float.FP32  # What fp16 matmuls sum in.
+    lowerings: Lowerings = field(default_factory=dict)  # Those that are not the defaults.
     widen: bool = False  # Take a narrow ONNX file to fp32 first, even for the precision that it has.
     shapes: Mapping[str, InputShape] = field(default_factory=dict)  # By an input's name, or a glob.
-    axes: Mapping[str, AxisRange] = field(default_factory=dict)  # By an axis's name. These win over `shapes`.
-    default_axes: Mapping[str, AxisRange] = field(default_factory=dict)  # These give way to `shapes`.
+    axes: Mapping[str, AxisRanges] = field(default_factory=dict)  # By an axis's name. These win over `shapes`.
+    default_axes: Mapping[str, AxisRanges] = field(default_factory=dict)  # These give way to `shapes`.
+    pad: tuple[str, ...] = ()  # The axes that the runner may fill up with zeros.
     values: Mapping[str, ValueRange] = field(default_factory=dict)
     builder: BuilderSettings | None = None  # None takes the source's own.
 

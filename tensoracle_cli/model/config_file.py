@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tensoracle_cli import support
-from tensoracle_cli.declaration import BuilderSettings, parse_axis_range, parse_input_shape, parse_value_range
+from tensoracle_cli.declaration import BuilderSettings, parse_axis_ranges, parse_input_shape, parse_value_range
 from tensoracle_cli.errors import InputError, suggest
 from tensoracle_cli.files import read_toml
+from tensoracle_cli.ir.lowerings import checked_lowerings
 from tensoracle_cli.ir.precision import Float
 from tensoracle_cli.model.config import BuildConfig
 from tensoracle_cli.quantization.formats import parse_precision
@@ -34,6 +35,8 @@ _TYPES: dict[str, type] = {
     "revision": str,
     "shape": dict,
     "axis": dict,
+    "pad": list,
+    "lowering": dict,
     "values": dict,
     "set": dict,
 }
@@ -95,7 +98,9 @@ def _setup_from(entries: Mapping[str, Any], folder: Path, source: Source) -> Set
         scales=tuple(folder / name for name in entries.get("scales", ())),
         accumulate=Float(entries.get("accumulate", "fp32")),
         shapes={name: parse_input_shape(text) for name, text in _texts(entries, "shape").items()},
-        axes={name: parse_axis_range(text) for name, text in _texts(entries, "axis").items()},
+        axes={name: parse_axis_ranges(text) for name, text in _texts(entries, "axis").items()},
+        pad=tuple(entries.get("pad", ())),
+        lowerings=checked_lowerings(_texts(entries, "lowering")),
         values={name: parse_value_range(text) for name, text in _texts(entries, "values").items()},
         builder=BuilderSettings(optimization_level=entries["optimization_level"])
         if "optimization_level" in entries
@@ -137,10 +142,12 @@ def config_text(source: Source, config: BuildConfig, folder: Path) -> str:
         "library": source.library,
         "allow_untested_sm": source.allow_untested_sm,
         "plugin": list(map(name_of, source.plugins)),
+        "pad": list(config.pad),
         "task": source.task,
         "revision": source.checkpoint and source.checkpoint.revision,
         "shape": {name: str(shape) for name, shape in config.shapes.items()},
         "axis": {name: str(sizes) for name, sizes in config.axes.items()},
+        "lowering": dict(config.lowerings),
         "values": {name: str(values) for name, values in config.values.items()},
         "set": dict(source.settings),
     }

@@ -1,16 +1,19 @@
 """A source that is opened once, and gives its variant for any BuildConfig."""
 
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from tensoracle_cli.cache import digest
+from tensoracle_cli.engine.profiles import Padding
 from tensoracle_cli.engine.target import Target
 from tensoracle_cli.errors import AsymmetricError, TensoracleError
 from tensoracle_cli.ir.precision import FP32, AnyPrecision, Float
 from tensoracle_cli.ir.products import products_of
 from tensoracle_cli.model.config import BuildConfig
 from tensoracle_cli.model.definition import Definition
+from tensoracle_cli.model.padding_proof import proved_padding
 from tensoracle_cli.model.shapes import require_shape_inputs, resolve_shapes
 from tensoracle_cli.model.variant import Variant, make_variant
 from tensoracle_cli.quantization import audit
@@ -35,6 +38,7 @@ class LoadedModel:
         self._stored: dict[tuple[Path, ...], Weights] = {}
         self._definitions: dict[tuple[bool, str], Definition] = {}
         self._multiplications: dict[tuple[Definition, str], Counts] = {}
+        self._paddings: dict[tuple[Definition, str], Padding] = {}
         self._reader = kind_of(source).open(source, self._tensors_with(()), target.load())
 
     def at(self, config: BuildConfig, *, need_shapes: bool = True) -> Variant:
@@ -46,7 +50,13 @@ class LoadedModel:
             shapes.require_all(definition.graph)
         ranges = {name: each for name, each in config.values.items() if name not in definition.fixed_inputs}
         require_shape_inputs(ranges, definition.graph, definition.shape_inputs)
-        return make_variant(definition, config, shapes, Scales(tensors, lambda: definition.made_for))
+        variant = make_variant(definition, config, shapes, Scales(tensors, lambda: definition.made_for))
+        if not shapes.padded or shapes.unknown:
+            return variant
+        key = (definition, str([shapes.padded, shapes.profiles]))
+        if key not in self._paddings:
+            self._paddings[key] = proved_padding(definition.fp32_graph, shapes, ranges)
+        return replace(variant, padding=self._paddings[key])
 
     def offered(self) -> tuple[AnyPrecision, ...]:
         """The precisions to try where the user names none."""

@@ -1,26 +1,42 @@
 """Each input's profile: from --axis and --shape, else from what the source declares, else from the samples."""
 
+import itertools
 import math
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from tensoracle_cli.declaration import AxisRange, InputShape, TracedAxis, ValueRange, format_shape, matching
+from tensoracle_cli.arrays import Array
+from tensoracle_cli.declaration import AxisRange, AxisRanges, InputShape, TracedAxis, ValueRange, format_shape, matching
+from tensoracle_cli.engine.profiles import Padding, Place, first_fitting
 from tensoracle_cli.errors import InputError, listing
 from tensoracle_cli.ir.graph import Graph
 from tensoracle_cli.model.config import BuildConfig
 from tensoracle_cli.samples.samples import Samples
 
-Place = tuple[str, int]  # An input, and one of its axes.
+MAX_PROFILES = 32
 
 
 @dataclass
 class Shapes:
-    profile: dict[str, InputShape] = field(default_factory=dict)
+    profile: dict[str, InputShape] = field(default_factory=dict)  # It spans all that the plan serves.
+    profiles: list[dict[str, InputShape]] = field(default_factory=list)  # The plan's own, the tightest first.
+    padded: list[Place] = field(default_factory=list)  # The axes that the runner may fill up.
     from_data: dict[str, str] = field(default_factory=dict)  # The samples' span, for each input that took from it.
     unknown: list[str] = field(default_factory=list)
-    ranges: dict[Place, AxisRange] = field(default_factory=dict)  # Of each axis that is known.
+    ranges: dict[Place, AxisRange] = field(default_factory=dict)  # The span of each axis that is known.
+    choices: dict[Place, AxisRanges] = field(default_factory=dict)  # Its range in each profile.
     givers: dict[Place, str] = field(default_factory=dict)  # What gave each of those, as a message names it.
+
+    @property
+    def is_one_range(self) -> bool:
+        return len(self.profiles) < 2 and not self.padded
+
+    def require_served(self, arrays: Mapping[str, Array]) -> None:
+        """A batch may lie between the profiles. The oracle would take it, and the plan would not."""
+        if len(self.profiles) > 1:
+            served = list(map(Padding(self.padded).taken_by, self.profiles))
+            first_fitting({name: array.shape for name, array in arrays.items()}, served)
 
     def require_all(self, graph: Graph) -> None:
         for name in self.unknown:
@@ -65,10 +81,12 @@ def resolve_shapes(
     declared = {name: shape for name, shape in declared.items() if name not in flagged}
     shapes = Shapes()
 
-    def give(giver: str, ranges: Mapping[Place, AxisRange]) -> None:
+    def give(giver: str, ranges: Mapping[Place, AxisRange | AxisRanges]) -> None:
         """What is given first wins."""
         for place in ranges.keys() - shapes.ranges.keys():
-            shapes.ranges[place] = ranges[place]
+            given = ranges[place]
+            shapes.choices[place] = given if isinstance(given, AxisRanges) else AxisRanges([given])
+            shapes.ranges[place] = shapes.choices[place].span
             shapes.givers[place] = giver
 
     give(FROM_NETWORK, _fixed_axes(graph))
@@ -86,11 +104,34 @@ def resolve_shapes(
             shapes.from_data[name] = str(span)
             give(FROM_DATA, _by_axis(graph, {name: span}, FROM_DATA))
         if shapes.ranges.keys() >= set(places):
-            shapes.profile[name] = InputShape(*(tuple(shapes.ranges[each][at] for each in places) for at in range(3)))
+            shapes.profile[name] = _shape_from([shapes.ranges[each] for each in places])
         else:
             shapes.unknown.append(name)
     _require_traced(graph, shapes, traced)
+    shapes.profiles = _profiles(graph, shapes)
+    shapes.padded = list(dict.fromkeys(place for name in config.pad for place in _places_of(graph, name, "--pad")))
+    shapes.profile = Padding(shapes.padded).taken_by(shapes.profile)
     return shapes
+
+
+def _shape_from(ranges: Sequence[AxisRange]) -> InputShape:
+    return InputShape.ranged(
+        (each.min for each in ranges), (each.opt for each in ranges), (each.max for each in ranges)
+    )
+
+
+def _profiles(graph: Graph, shapes: Shapes) -> list[dict[str, InputShape]]:
+    """A profile for each combination of the axes' ranges. The runner takes the first that fits."""
+    several = {axis_name(graph, place): each for place, each in sorted(shapes.choices.items()) if len(each) > 1}
+    if (count := math.prod(map(len, several.values()))) > MAX_PROFILES:
+        raise InputError(f"--axis would give {count:,} profiles, and the limit is {MAX_PROFILES}")
+    profiles = []
+    for combination in itertools.product(*several.values()):
+        chosen = dict(zip(several, combination, strict=True))
+        ranges = {place: chosen.get(axis_name(graph, place), each) for place, each in shapes.ranges.items()}
+        places = {name: [(name, at) for at in range(len(shape.min))] for name, shape in shapes.profile.items()}
+        profiles.append({name: _shape_from([ranges[place] for place in each]) for name, each in places.items()})
+    return sorted(profiles, key=lambda profile: sum(math.prod(shape.max) for shape in profile.values()))
 
 
 def _fixed_axes(graph: Graph) -> dict[Place, AxisRange]:
@@ -112,21 +153,25 @@ def _by_axis(graph: Graph, shapes: Mapping[str, InputShape], giver: str) -> dict
     return found
 
 
-def _by_place(graph: Graph, axes: Mapping[str, AxisRange]) -> dict[Place, AxisRange]:
+def _by_place(graph: Graph, axes: Mapping[str, AxisRanges]) -> dict[Place, AxisRanges]:
+    found: dict[Place, AxisRanges] = {}
+    for name, sizes in axes.items():
+        for place in _places_of(graph, name, "--axis"):
+            if found.setdefault(place, sizes) != sizes:
+                raise InputError(f"--axis gives the axis {axis_name(graph, place)!r} two different ranges")
+    return found
+
+
+def _places_of(graph: Graph, given: str, flag: str) -> list[Place]:
     """`x.0` stands for every axis that has the same name as that one."""
     names = {place: axis_name(graph, place) for place in dynamic_places(graph)}
-    found: dict[Place, AxisRange] = {}
-    for given, sizes in axes.items():
-        name = given
-        if given not in names.values() and (parts := re.fullmatch(r"(.+)\.([0-9]{1,2})", given)):
-            name = names.get((parts[1], int(parts[2])), given)
-        if name not in names.values():
-            hint = f"The dynamic axes are: {listing(dict.fromkeys(names.values()))}."
-            raise InputError(f"--axis names {given!r}, which is not a dynamic axis", hint=hint)
-        for place in (place for place, each in names.items() if each == name):
-            if found.setdefault(place, sizes) != sizes:
-                raise InputError(f"--axis gives the axis {name!r} two different ranges")
-    return found
+    name = given
+    if given not in names.values() and (parts := re.fullmatch(r"(.+)\.([0-9]{1,2})", given)):
+        name = names.get((parts[1], int(parts[2])), given)
+    if name not in names.values():
+        hint = f"The dynamic axes are: {listing(dict.fromkeys(names.values()))}."
+        raise InputError(f"{flag} names {given!r}, which is not a dynamic axis", hint=hint)
+    return [place for place, each in names.items() if each == name]
 
 
 def _require_traced(graph: Graph, shapes: Shapes, traced: Mapping[str, TracedAxis]) -> None:

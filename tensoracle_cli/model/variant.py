@@ -1,10 +1,11 @@
 """A model under one BuildConfig. The engine, the oracle and the export all start from it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from tensoracle_cli.declaration import BuilderSettings, format_shape
+from tensoracle_cli.declaration import BuilderSettings, Shape, format_shape
+from tensoracle_cli.engine.profiles import Padding
 from tensoracle_cli.errors import InputError, PrecisionUnavailableError, listing
 from tensoracle_cli.ir.graph import Graph
 from tensoracle_cli.ir.precision import FP32, AnyPrecision, Precision
@@ -30,6 +31,7 @@ class Variant:
     precision: AnyPrecision  # For a network with types of its own, the narrowest that it holds.
     own_warnings: Sequence[str] = ()  # Those that other precisions do not share.
     placement: Placement | None = None  # Where the passes place the types.
+    padding: Padding = field(default_factory=Padding)
 
     @cached_property
     def unpruned(self) -> Graph:
@@ -55,7 +57,10 @@ class Variant:
 
     def require_runnable_optimum(self) -> None:
         """TensorRT refuses a profile whose optimal shapes do not go together, and says so only in a build."""
-        optimum = {name: shape.opt for name, shape in self.shapes.profile.items()}
+        for profile in self.shapes.profiles:
+            self._require_runnable({name: shape.opt for name, shape in profile.items()})
+
+    def _require_runnable(self, optimum: dict[str, Shape]) -> None:
         if problem := self.definition.unchanged_network().shape_problem(optimum):
             shapes = listing(f"{name} {format_shape(shape)}" for name, shape in optimum.items())
             raise InputError(
@@ -77,7 +82,9 @@ def make_variant(definition: Definition, config: BuildConfig, shapes: Shapes, sc
     warnings = _policy_warnings(config.policy, definition, precision)
     advice = definition.branch_advice
     try:
-        placement = decide(definition.graph, replace(precision, sums=config.accumulate), config.rules, scales)
+        placement = decide(
+            definition.graph, replace(precision, sums=config.accumulate), config.rules, scales, config.lowerings
+        )
     except PrecisionUnavailableError as error:
         error.hint = advice or error.hint
         raise

@@ -1,7 +1,6 @@
 """What a plan will be, once the source has been read: its identity in the cache, and then the plan itself."""
 
 from collections import Counter
-from dataclasses import asdict
 
 from tensoracle_cli.cache import digest
 from tensoracle_cli.cache.manifest import Json, Manifest
@@ -40,7 +39,9 @@ class Blueprint:
         unranged = [name for name in definition.shape_inputs if name not in ranges]
         values = values_from_data(definition.graph, unranged, request.samples or Samples())
         ranges |= {name: ValueRange(*[tuple(each)] * 3) for name, each in values.items()}
-        self._options = BuilderOptions(variant.shapes.profile, ranges, variant.builder.optimization_level)
+        profiles = [] if variant.shapes.is_one_range else variant.shapes.profiles
+        level = variant.builder.optimization_level
+        self._options = BuilderOptions(variant.shapes.profile, ranges, level, profiles=profiles)
         reads = self.reading.described(source.path, (*source.weights, *variant.config.scales)) if source else []
         outcome = {
             "target": request.target.record(variant.needs),
@@ -53,6 +54,10 @@ class Blueprint:
             "data_values": values,
             "optimization_level": variant.builder.optimization_level,
         }
+        if profiles:
+            outcome["profiles"] = [{name: str(shape) for name, shape in each.items()} for each in profiles]
+        if variant.padding:
+            outcome["padding"] = variant.padding.to_json()
         self.record = {"request": asked, "outcome": outcome}
         is_whole = fingerprint.is_whole(variant.graph)
         # A layer that cannot be read may hold anything, so only the request and a sure record of reads vouch for it.
@@ -68,7 +73,7 @@ class Blueprint:
         return {
             "network": digest.of_json([values, fingerprint.of_names(graph), definition.digest_of_the_rest]),
             "precision": str(self._variant.precision),
-            "builder": digest.of_json(asdict(self._options)),
+            "builder": digest.of_json(self._options.described()),
             "library": asked["library"],
             "tf32_override": asked["tf32_override"],
             **({"plugins": asked["plugins"]} if "plugins" in asked else {}),

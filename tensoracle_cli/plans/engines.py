@@ -12,9 +12,11 @@ from typing import Self
 from numpy.typing import ArrayLike
 
 from tensoracle_cli.arrays import Array
+from tensoracle_cli.cache.manifest import Manifest
 from tensoracle_cli.cache.remote.sharing import Sharing
 from tensoracle_cli.declaration import EngineIO
 from tensoracle_cli.engine.execution import Execution, LoadedPlan
+from tensoracle_cli.engine.profiles import Padding
 from tensoracle_cli.engine.runner import Runner
 from tensoracle_cli.engine.target import Target
 from tensoracle_cli.engine.tf32 import require_true_fp32
@@ -26,12 +28,17 @@ _WAY_ROUND = "Build it again with --force, or with static shapes. --device cpu g
 
 
 def load_plan(
-    content: bytes | memoryview, target: Target, entry: Path | None, remote: Sharing | None = None
+    content: bytes | memoryview,
+    target: Target,
+    entry: Path | None,
+    remote: Sharing | None = None,
+    manifest: Manifest | None = None,
 ) -> LoadedPlan:
+    padding = Padding.from_json(manifest.padding if manifest else None)
     gpu = target.require_gpu()
     with progress.step("loading a plan", in_tensorrt=True, hint=_WAY_ROUND):
         require_true_fp32(target)
-        return LoadedPlan(content, target.load(), gpu, entry, remote)
+        return LoadedPlan(content, target.load(), gpu, entry, remote, padding)
 
 
 def running(precision: object) -> AbstractContextManager[None]:
@@ -50,6 +57,7 @@ class Engine:
         self._target = target
         self._content = built.entry.content
         self._remote = built.remote
+        self._manifest = built.entry.manifest
         self._loaded: LoadedPlan | None = None
         self._runner: Runner | None = None
         self._executions: weakref.WeakSet[Execution] = weakref.WeakSet()
@@ -92,6 +100,6 @@ class Engine:
         if self._loaded is None:
             if self._content is None:
                 raise InputError("this engine is closed")
-            self._loaded = load_plan(self._content, self._target, self.plan.parent, self._remote)
+            self._loaded = load_plan(self._content, self._target, self.plan.parent, self._remote, self._manifest)
             self._content = None
         return self._loaded

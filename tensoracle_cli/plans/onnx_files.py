@@ -2,12 +2,13 @@
 
 import shlex
 import tempfile
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 import onnx_ir as ir
 
-from tensoracle_cli.declaration import format_shape
+from tensoracle_cli.declaration import InputShape, format_shape
 from tensoracle_cli.errors import BuildError, TensoracleError
 from tensoracle_cli.export.writer import as_onnx
 from tensoracle_cli.files import move_into_place, require_writable, unwritable
@@ -108,21 +109,28 @@ def _axis_names(definition: Definition) -> dict[tuple[str, int], str]:
 
 
 def _trtexec(variant: Variant, path: Path) -> str:
-    """The trtexec line for the file. An input that decides a shape gets its values in the place of a shape."""
-    definition = variant.definition
-    graph = definition.graph
-    values = variant.config.values
+    """The trtexec line for the file."""
     words = ["trtexec", f"--onnx={path}", "--stronglyTyped", "--noTF32", f"--saveEngine={path.with_suffix('.plan')}"]
-    dynamic = [name for name, spec in graph.io.inputs.items() if -1 in spec.shape or name in definition.shape_inputs]
-    for bound in ("min", "opt", "max"):
-        parts = []
-        for name in dynamic:
-            known = values.get(name) if name in definition.shape_inputs else variant.shapes.profile.get(name)
-            sizes = "x".join(map(str, getattr(known, bound))) if known else format_shape(graph.io.inputs[name].shape)
-            sizes = "?" if name in definition.shape_inputs and not known else sizes
-            parts.append(f"'{name}':{sizes}" if ":" in name else f"{name}:{sizes}")
-        if parts:
-            words.append(f"--{bound}Shapes={','.join(parts)}")
+    profiles = variant.shapes.profiles
+    for index, profile in enumerate(profiles):
+        if len(profiles) > 1:
+            words.append(f"--profile={index}")
+        words += _shape_flags(variant, profile)
     if (level := variant.builder.optimization_level) != 3:
         words.append(f"--builderOptimizationLevel={level}")
     return shlex.join(words)
+
+
+def _shape_flags(variant: Variant, profile: Mapping[str, InputShape]) -> Iterator[str]:
+    """An input that decides a shape gets its values in the place of a shape."""
+    definition = variant.definition
+    inputs = definition.graph.io.inputs
+    dynamic = [name for name, spec in inputs.items() if -1 in spec.shape or name in definition.shape_inputs]
+    for bound in ("min", "opt", "max") if dynamic else ():
+        parts = []
+        for name in dynamic:
+            known = variant.config.values.get(name) if name in definition.shape_inputs else profile.get(name)
+            sizes = "x".join(map(str, getattr(known, bound))) if known else format_shape(inputs[name].shape)
+            sizes = "?" if name in definition.shape_inputs and not known else sizes
+            parts.append(f"'{name}':{sizes}" if ":" in name else f"{name}:{sizes}")
+        yield f"--{bound}Shapes={','.join(parts)}"

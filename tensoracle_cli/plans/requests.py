@@ -114,6 +114,10 @@ def _describe(source: Source, config: BuildConfig) -> Json:
     for part, axes in (("axes", config.axes), ("default_axes", config.default_axes)):
         if axes:
             described[part] = {name: str(sizes) for name, sizes in sorted(axes.items())}
+    if config.pad:
+        described["pad"] = sorted(config.pad)
+    if is_narrow and config.lowerings:
+        described["lowerings"] = dict(config.lowerings)
     if source.plugins:
         described["plugins"] = digest.of_files(source.plugins)
     if config.builder:

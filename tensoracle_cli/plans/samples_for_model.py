@@ -3,7 +3,8 @@
 from dataclasses import replace
 from pathlib import Path
 
-from tensoracle_cli.declaration import AxisRange
+from tensoracle_cli.declaration import AxisRange, AxisRanges
+from tensoracle_cli.engine.profiles import Place
 from tensoracle_cli.errors import InputError
 from tensoracle_cli.hub import download, settings, tasks
 from tensoracle_cli.hub.extras import require_extra
@@ -78,10 +79,10 @@ def _inputs_of(variant: Variant) -> Inputs:
     """A range that is only a default does not bound the batches: it will be made to fit them."""
     graph = variant.definition.graph
 
-    def bounds(place: shapes.Place) -> SizeBounds:
+    def bounds(place: Place) -> SizeBounds:
         if not _is_open(variant, place):
             sizes = variant.shapes.ranges[place]
-            return SizeBounds(sizes.min, sizes.max)
+            return SizeBounds(1 if place in variant.shapes.padded else sizes.min, sizes.max)
         traced = variant.definition.traced_axes.get(shapes.axis_name(graph, place))
         return SizeBounds(traced.lowest, traced.highest) if traced else SizeBounds()
 
@@ -95,7 +96,7 @@ def _inputs_of_plan(path: Path) -> Inputs:
     return {name: tuple(map(SizeBounds, shape.min, shape.max)) for name, shape in manifest.profile.items()}
 
 
-def _is_open(variant: Variant, place: shapes.Place) -> bool:
+def _is_open(variant: Variant, place: Place) -> bool:
     """Whether neither the user nor the network has settled an axis's range."""
     is_from_the_user = shapes.axis_name(variant.definition.graph, place) in variant.config.default_axes
     return not is_from_the_user and variant.shapes.givers.get(place) in (None, shapes.FROM_DEFAULT, shapes.FROM_EXAMPLE)
@@ -127,5 +128,5 @@ def _with_default_axes(setup: Setup, variant: Variant, samples: Samples, served:
             lowest = max(usual.min, traced.lowest if traced else 1)
             sizes = AxisRange(*(max(lowest, size) for size in usual)).widened(sizes)
         if not traced or sizes != traced.default:
-            axes[name] = sizes
+            axes[name] = AxisRanges([sizes])
     return setup._replace(config=replace(setup.config, default_axes=axes))

@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from tensoracle_cli.ir.graph import Graph
+from tensoracle_cli.ir.lowerings import PROJECTIONS
 from tensoracle_cli.ir.precision import Float
 from tensoracle_cli.ir.products import Product, products_of
 from tensoracle_cli.ir.rewriter import Builder, Rewriter
@@ -35,11 +36,12 @@ def lower_products(graph: Graph, placement: Placement) -> Graph:
 
 def _groups(placement: Placement) -> Iterator[list[tuple[Product, LayerScales]]]:
     groups = defaultdict(list)
+    joins = PROJECTIONS.chosen(placement.requested.lowerings) == "joined"
     for product in products_of(placement.simplified).values():
         precision = placement.of(product.node)
         scales = placement.scales.get(product.node, LayerScales())
         key: Hashable = product.node
-        if product.is_matmul and product.width and not product.obstacle and not precision.is_as_released:
+        if joins and product.is_matmul and product.width and not product.obstacle and not precision.is_as_released:
             key = (product.reading, precision, scales.input, scales.weights is None, scales.smoothing)
         if precision.format or precision.floats is not Float.FP32:
             groups[key].append((product, scales))

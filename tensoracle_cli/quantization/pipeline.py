@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 from tensoracle_cli.ir.graph import Graph
+from tensoracle_cli.ir.lowerings import GATHERS, GELU, STEM, Lowering, Lowerings
 from tensoracle_cli.ir.precision import Precision
 from tensoracle_cli.ir.requested import RequestedPrecisions
 from tensoracle_cli.passes.attention.buildable import with_buildable_attention
@@ -35,13 +36,19 @@ PASSES: tuple[Callable[[Graph, Placement], Graph], ...] = (
 )
 
 
-def decide(plain: Graph, precision: Precision, rules: Sequence[Rule], scales: Scales) -> Placement:
-    requested = RequestedPrecisions(plain, precision, kept_layers(plain, rules))
+# The passes that run only under a lowering's default.
+_OPTIONAL: dict[object, Lowering] = {block_stems: STEM, replace_erf: GELU, slice_gathers: GATHERS}
+
+
+def decide(
+    plain: Graph, precision: Precision, rules: Sequence[Rule], scales: Scales, lowerings: Lowerings | None = None
+) -> Placement:
+    requested = RequestedPrecisions(plain, precision, kept_layers(plain, rules), lowerings)
     return place(plain, _through(FUSIONS, plain, requested), requested, scales)
 
 
 def lower(placement: Placement) -> Graph:
-    graph = _through(PASSES, placement.simplified, placement)
+    graph = _through(_chosen_passes(placement), placement.simplified, placement)
     require_as_placed(graph, placement)
     return graph
 
@@ -58,11 +65,17 @@ def each_pass(placement: Placement) -> Iterator[tuple[str, Graph]]:
     """Run every pass again from the plain graph, and give each one's name and result."""
     yield from _in_turn(FUSIONS, placement.plain, placement.requested)
     graph = placement.simplified
-    for name, graph in _in_turn(PASSES, placement.simplified, placement):
+    for name, graph in _in_turn(_chosen_passes(placement), placement.simplified, placement):
         yield name, graph
     graph = prune(graph, placement)
     yield skip_unused_rows.__name__, graph
     yield with_buildable_attention.__name__, with_buildable_attention(graph)
+
+
+def _chosen_passes(placement: Placement) -> list[Callable[[Graph, Placement], Graph]]:
+    lowerings = placement.requested.lowerings
+    left_out = [each for each, lowering in _OPTIONAL.items() if lowering.chosen(lowerings) != lowering.choices[0]]
+    return [each for each in PASSES if each not in left_out]
 
 
 def _through(passes: Sequence[Callable[[Graph, T], Graph]], graph: Graph, given: T) -> Graph:

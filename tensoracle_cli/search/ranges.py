@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from tensoracle_cli.declaration import AxisRange
+from tensoracle_cli.declaration import AxisRange, AxisRanges
 from tensoracle_cli.model import shapes
 from tensoracle_cli.model.config import BuildConfig
 from tensoracle_cli.model.variant import Variant
@@ -41,9 +41,18 @@ def with_explicit_ranges(plain: Variant, samples: Samples, *, on_gpu: bool) -> t
         if giver == shapes.FROM_SHAPE and (name := shapes.axis_name(graph, place)) in defaults:
             defaults[name] = plain.shapes.ranges[place]
             from_samples.pop(name, None)
-    return replace(config, shapes=whole_shapes, axes={**defaults, **config.axes}, default_axes={}), from_samples
+    axes = {name: AxisRanges([sizes]) for name, sizes in defaults.items()}
+    axes |= {name: sizes for name, sizes in config.default_axes.items() if len(sizes) > 1 and name in axes}
+    return replace(config, shapes=whole_shapes, axes={**axes, **config.axes}, default_axes={}), from_samples
 
 
-def axis_ranges(variant: Variant) -> dict[str, AxisRange]:
+def axis_ranges(variant: Variant) -> dict[str, AxisRanges]:
+    """The sizes that a plan serves on each dynamic axis, with any padding."""
     graph = variant.definition.graph
-    return {shapes.axis_name(graph, place): variant.shapes.ranges[place] for place in shapes.dynamic_places(graph)}
+    found = {}
+    for place in shapes.dynamic_places(graph):
+        sizes = variant.shapes.choices[place]
+        if place in variant.shapes.padded:
+            sizes = AxisRanges([sizes.span._replace(min=1)])
+        found[shapes.axis_name(graph, place)] = sizes
+    return found

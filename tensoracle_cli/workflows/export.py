@@ -33,6 +33,8 @@ def export(setup: Setup, path: Path, opset: int | None, listener: Listener) -> o
         listener.warn(f"ONNX has no assertions, so these are left out: {listing(assertions)}")
     if variant.placement and (advice := faster_forms([variant.precision])):
         listener.note(f"note: {advice}")
+    if variant.padding:
+        listener.note("note: the file pads nothing, so its runner must fill each batch up to a profile's size")
     exported = onnx_files.export(variant, path, opset)
     if exported.opset < 23 and variant.placement and any(node.op is Op.ATTENTION for node in variant.graph.nodes):
         listener.note("note: attention is written as matmuls; --opset 23 is faster, where your TensorRT parses it")

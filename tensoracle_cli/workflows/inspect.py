@@ -14,6 +14,7 @@ from tensoracle_cli.engine import cuda
 from tensoracle_cli.engine.target import has, require, require_driver
 from tensoracle_cli.errors import InputError, Origin, TensoracleError, UnsupportedError
 from tensoracle_cli.ir.graph import Node
+from tensoracle_cli.ir.lowerings import Lowerings
 from tensoracle_cli.ir.operators import Op
 from tensoracle_cli.ir.precision import FP16, FP32, AnyPrecision
 from tensoracle_cli.model.config import BuildConfig
@@ -65,6 +66,8 @@ class NetworkView:
     profile: dict[str, InputShape]
     layers: list[LayerView]
     shares: Shares
+    profiles: list[dict[str, InputShape]]
+    lowerings: Lowerings
 
 
 @dataclass(frozen=True)
@@ -82,7 +85,7 @@ class PlanView:
     library: Library | None
     manifest: Manifest | None
     io: EngineIO | None  # None for another tool's plan that cannot be loaded here.
-    profiles: list[dict[str, InputShape]]  # Only another tool's plan has several.
+    profiles: list[dict[str, InputShape]]
 
 
 def machine(library_name: str | None) -> Machine:
@@ -118,7 +121,7 @@ def inspect(setup: Setup, listener: Listener) -> NetworkView | TensorsView | Pla
         if (entry := maintenance.entry_for(str(path))) is None:
             raise InputError(f"no file and no cache key is called {path}", hint="`tensoracle cache ls` lists the keys.")
         manifest = entry.manifest
-        return PlanView(entry.plan, manifest.plan_bytes, manifest.library, manifest, manifest.io, [manifest.profile])
+        return PlanView(entry.plan, manifest.plan_bytes, manifest.library, manifest, manifest.io, manifest.profiles)
     if plan_files.looks_like_plan(path):
         return _plan(source)
     return _tensors(path)
@@ -148,7 +151,7 @@ def _checkpoint_folder(setup: Setup, listener: Listener) -> TensorsView:
 
 def _plan(source: Source) -> PlanView:
     plan = plan_files.read_plan(source.path)
-    io, profiles = (plan.manifest.io, [plan.manifest.profile]) if plan.manifest else (None, [{}])
+    io, profiles = (plan.manifest.io, plan.manifest.profiles) if plan.manifest else (None, [{}])
     if io is None:
         with suppress(UnsupportedError):
             target = plan_files.target_for(plan, source)
@@ -169,7 +172,16 @@ def _network(source: Source, config: BuildConfig, listener: Listener) -> Network
     graph = variant.definition.graph
     profile = variant.shapes.profile
     layers = [_layer(variant, node) for node in graph.as_added if node.outputs and not graph.is_constant(node)]
-    return NetworkView(source.path, variant.precision, variant.graph.io, profile, layers, model.shares(variant))
+    return NetworkView(
+        source.path,
+        variant.precision,
+        variant.graph.io,
+        profile,
+        layers,
+        model.shares(variant),
+        variant.shapes.profiles,
+        config.lowerings,
+    )
 
 
 def _layer(variant: Variant, node: Node) -> LayerView:

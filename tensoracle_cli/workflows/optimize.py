@@ -1,12 +1,12 @@
 """`optimize`: from a model, samples and limits to the fastest plan that meets them."""
 
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from tensoracle_cli.cache.manifest import Manifest, beside
-from tensoracle_cli.declaration import AxisRange
+from tensoracle_cli.declaration import AxisRanges
 from tensoracle_cli.engine.device import Device, choose_device
 from tensoracle_cli.engine.target import has
 from tensoracle_cli.errors import BuildError, InputError, UnsupportedError, listing
@@ -44,7 +44,7 @@ class Optimized:
     device: Device
     seen: list[int]  # The samples' indices.
     held_out: list[int]
-    axes: dict[str, AxisRange]  # The sizes that the plan serves, for each dynamic axis.
+    axes: dict[str, AxisRanges]  # The sizes that the plan serves, for each dynamic axis.
     axes_from_samples: list[str]  # Those whose range came from the samples alone.
     candidates: list[Candidate] = field(default_factory=list)
     chosen: Candidate | None = None
@@ -188,7 +188,14 @@ def _arguments(source: Source, config: BuildConfig, file: Path) -> list[str]:
         words += ["--policy", str(config.policy.path)]
     if source.task:
         words += ["--task", source.task]
-    tables = {"--shape": config.shapes, "--axis": config.axes, "--values": config.values, "--set": source.settings}
+    tables: dict[str, Mapping[str, object]] = {
+        "--shape": config.shapes,
+        "--axis": config.axes,
+        "--values": config.values,
+        "--set": source.settings,
+    }
+    tables["--lowering"] = config.lowerings
+    words += [word for name in config.pad for word in ("--pad", name)]
     for flag, given in tables.items():
         words += [word for name, value in given.items() for word in (flag, f"{name}={value}")]
     if config.accumulate is not Float.FP32:

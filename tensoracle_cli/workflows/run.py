@@ -135,6 +135,7 @@ def _open_oracle(
     oracle = Oracle(variant.graph, rounding)
 
     def evaluate(inputs: Mapping[str, Array]) -> Mapping[str, Array]:
+        variant.shapes.require_served(inputs)
         outputs = oracle.run(inputs)
         for warning in (*variant.warnings, *filter(None, [oracle.first_overflow()])):
             listener.warn(warning)
@@ -148,8 +149,8 @@ def _open_plan(setup: Setup, device: str, stack: ExitStack) -> Opened:
     precision = config.precision
     if source.weights or config.scales or config.shapes or source.settings or config.keeps_layers or source.sm:
         raise InputError("a plan is already built, so it takes no WEIGHTS, --shape, --set, --keep, --policy or --sm")
-    if config.accumulate is not Float.FP32 or config.values or config.axes:
-        raise InputError("a plan is already built, so it takes no --accumulate, --values or --axis")
+    if config.accumulate is not Float.FP32 or config.values or config.axes or config.pad or config.lowerings:
+        raise InputError("a plan is already built, so it takes no --accumulate, --values, --axis, --pad or --lowering")
     plan = plan_files.read_plan(source.path)
     built_at = plan.manifest.precision if plan.manifest else None
     if precision is not None and str(precision) != built_at:
@@ -157,7 +158,7 @@ def _open_plan(setup: Setup, device: str, stack: ExitStack) -> Opened:
     if device == "cpu":
         raise UnsupportedError("the oracle cannot run a plan", hint="Give it the recipe or the ONNX file.")
     target = plan_files.target_for(plan, source)
-    loaded = load_plan(plan.content, target, None)
+    loaded = load_plan(plan.content, target, None, manifest=plan.manifest)
     with running(built_at):
         runner = stack.enter_context(Runner(loaded))
-    return Opened(choose_device("gpu", target, []), built_at, loaded.io, loaded.profile, runner.run)
+    return Opened(choose_device("gpu", target, []), built_at, loaded.io, loaded.served, runner.run)

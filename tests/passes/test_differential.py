@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from helpers.differential.comparisons import OPSETS, compare_graph
+from helpers.differential.comparisons import OPSETS, OTHER_LOWERINGS, compare_graph
 from tensoracle_cli.quantization import pipeline
 
 PARTS = 4
@@ -19,3 +19,11 @@ def test_each_pass_keeps_the_function_and_each_export_agrees_with_onnxruntime(pa
     passes += ["skip_unused_rows", "with_buildable_attention"]
     exports = [*(f"export at opset {opset}" for opset in OPSETS), "fp16 export"]
     assert [name for name in (*passes, *exports) if not done[name]] == []
+
+
+@pytest.mark.parametrize("lowerings", OTHER_LOWERINGS, ids=str)
+def test_each_lowering_keeps_the_function(lowerings, long):
+    done = Counter()
+    for seed in range(600 if long else 90):
+        done += compare_graph(seed, [OPSETS[seed % len(OPSETS)]] if long else [], lowerings)
+    assert done["another graph than the default's"]

@@ -9,6 +9,7 @@ from tensoracle_cli.cli.reports import outputs as say
 from tensoracle_cli.cli.reports import task_metrics
 from tensoracle_cli.cli.reports.document import Column, Document, Line, Plot, Table, counted, figure, size
 from tensoracle_cli.cli.reports.limited_figures import LimitedFigure, limited_figures
+from tensoracle_cli.declaration import AxisRange
 from tensoracle_cli.errors import listing
 from tensoracle_cli.ir.precision import FP16, FP32
 from tensoracle_cli.metrics.limits import Limits
@@ -88,25 +89,28 @@ def _serves_json(result: "Optimized") -> dict[str, Any] | None:
     if result.manifest is None:
         return None
     return {
-        "axes": {name: sizes._asdict() for name, sizes in result.axes.items()},
+        "axes": {name: sizes.span._asdict() for name, sizes in result.axes.items()},
         "axes_from_samples": result.axes_from_samples,
         "shapes": {name: asdict(shape) for name, shape in result.manifest.profile.items()},
+        "profiles": [{name: asdict(shape) for name, shape in each.items()} for each in result.manifest.profiles],
         "targets": result.manifest.targets,
         "library": str(result.manifest.library),
     }
 
 
+def _in_words(sizes: AxisRange) -> str:
+    return str(sizes.min) if sizes.min == sizes.max else f"{sizes.min} to {sizes.max}"
+
+
 def _serves(result: "Optimized") -> Iterator[Line]:
     manifest = result.manifest
     assert manifest
-    ranges = [
-        f"{name} {sizes.min}" if sizes.min == sizes.max else f"{name} {sizes.min} to {sizes.max}"
-        for name, sizes in result.axes.items()
-    ]
+    ranges = [f"{name} {' or '.join(map(_in_words, sizes))}" for name, sizes in result.axes.items()]
     yield Line("The plan serves:")
     if ranges:
         yield Line(f"  axes     {', '.join(ranges)}")
-    yield Line(f"  shapes   {listing(f'{name} {shape}' for name, shape in manifest.profile.items())}")
+    for profile in manifest.profiles:
+        yield Line(f"  shapes   {listing(f'{name} {shape}' for name, shape in profile.items())}")
     gpu = manifest.record["outcome"]["target"]["gpu"]
     yield Line(f"  GPUs     {sm_names(manifest.targets)}{f', built on {gpu}' if gpu else ''}")
     yield Line(f"  library  {manifest.library}, and no other version")

@@ -12,6 +12,7 @@ from tensoracle_cli.cli.reports.document import Column, Document, Line, Table, c
 from tensoracle_cli.cli.reports.summaries import fields
 from tensoracle_cli.declaration import EngineIO, InputShape, format_shape, io_to_json
 from tensoracle_cli.errors import listing
+from tensoracle_cli.ir.lowerings import LOWERINGS
 from tensoracle_cli.workflows.inspect import Machine, NetworkView, PlanView, TensorsView
 
 Presented = tuple[dict[str, Any], Document]
@@ -102,10 +103,20 @@ def _network(view: NetworkView) -> Presented:
         Table([Column("layer"), Column("kind"), Column("type", unbroken=True), Column("note")], rows),
         Line(f"{counted(len(rows), 'layer')} at {view.precision}, constants apart.{share}"),
     ]
+    lowerings = {
+        name: {"value": each.chosen(view.lowerings), "choices": each.choices} for name, each in LOWERINGS.items()
+    }
+    if len(view.profiles) > 1:
+        blocks.append(Line(f"The shapes span {len(view.profiles)} profiles."))
+    for name, each in LOWERINGS.items():
+        others = " or ".join(choice for choice in each.choices if choice != each.chosen(view.lowerings))
+        blocks.append(Line(f"--lowering {name}={each.chosen(view.lowerings)}, and may be {others}", "quiet"))
     data = {
         "kind": "network",
         "precision": str(view.precision),
         **_io_json(view.io, view.profile),
+        "profiles": [_io_json(view.io, profile)["profile"] for profile in view.profiles],
+        "lowerings": lowerings,
         "layers": layers,
         "narrow_share": view.shares.narrow,
         "quantized_share": view.shares.quantized,

@@ -1,7 +1,7 @@
 """Putting a form that TensorRT runs as one kernel in the place of each pattern.
 
-Causal attention, and attention with grouped keys, become the attention layer. Any other is 3% faster as a matmul, a
-mask, a softmax and a matmul, provided that nothing comes between them and all four are narrow.
+By default, causal attention and attention with grouped keys become the attention layer. Any other is 3% faster as a
+matmul, a mask, a softmax and a matmul, provided that nothing comes between them and all four are narrow.
 """
 
 import math
@@ -10,6 +10,7 @@ from functools import partial
 
 from tensoracle_cli.dtypes import LARGEST, SMALLEST_NORMAL
 from tensoracle_cli.ir.graph import Graph, Node
+from tensoracle_cli.ir.lowerings import ATTENTION
 from tensoracle_cli.ir.operators import PRODUCTS, Binary, Op
 from tensoracle_cli.ir.precision import Float
 from tensoracle_cli.ir.requested import RequestedPrecisions
@@ -27,6 +28,7 @@ def fuse_attention(graph: Graph, requested: RequestedPrecisions) -> Graph:
     if not patterns:
         return graph
     rewriter = Rewriter(graph)
+    form = ATTENTION.chosen(requested.lowerings)
     axes = Axes(graph)
     in_a_chain = chained(graph, patterns)
     converted: dict[Hashable, masks.Mask] = {}  # A model's layers share one mask.
@@ -37,17 +39,18 @@ def fuse_attention(graph: Graph, requested: RequestedPrecisions) -> Graph:
         if not SMALLEST_NORMAL[floats.dtype] <= operands.scale <= LARGEST[floats.dtype]:
             continue
         is_buildable = found.last not in in_a_chain and not graph.has_control_flow
-        may_be_layer = is_buildable and operands.suit_layer and _fits_layer(axes, found)
+        may_be_layer = form != "matmuls" and is_buildable and operands.suit_layer and _fits_layer(axes, found)
         is_causal = may_be_layer and masks.is_causal(graph, axes, found)
-        is_grouped = may_be_layer and _is_grouped(graph, found, operands)
-        if not is_causal and (masks.blurs_scores(graph, found) or (not is_grouped and _is_ready(found, operands))):
+        wants_layer = form == "layer" or _is_grouped(graph, operands)
+        is_masked_layer = may_be_layer and wants_layer and _layer_takes_mask(graph, found)
+        if not is_causal and (masks.blurs_scores(graph, found) or (not is_masked_layer and _is_ready(found, operands))):
             continue
         build = rewriter.at(found.last)
-        key = (found.masks, found.guarded, floats, is_grouped, masks.fits_scores(axes, found))
+        key = (found.masks, found.guarded, floats, is_masked_layer, masks.fits_scores(axes, found))
         if not is_causal and key not in converted:
-            converted[key] = masks.convert(graph, axes, found, build, floats, must_add=is_grouped)
+            converted[key] = masks.convert(graph, axes, found, build, floats, must_add=is_masked_layer)
         mask = masks.Mask(causal=True) if is_causal else converted[key]
-        if is_causal or is_grouped:
+        if is_causal or is_masked_layer:
             result = _as_layer(build, operands, mask)
         else:
             result = _as_products(build, found, operands, mask)
@@ -88,11 +91,14 @@ def _is_scale_of_rows(graph: Graph, node: Node) -> bool:
     return node.op is Op.REDUCE and any(each and each.op is Op.QUANTIZE for each in afterwards)
 
 
-def _is_grouped(graph: Graph, found: Pattern, operands: Operands) -> bool:
-    """Keys have fewer heads than queries, and the mask is one that the layer can take."""
+def _is_grouped(graph: Graph, operands: Operands) -> bool:
+    """Whether keys have fewer heads than queries."""
+    return graph.tensors[operands.query].shape[1:-2] != graph.tensors[operands.value].shape[1:-2]
+
+
+def _layer_takes_mask(graph: Graph, found: Pattern) -> bool:
     shapes = [graph.tensors[tensor_of(step)].shape for step in found.masks]
-    fits = all(len(shape) < 5 or shape[1:3] == (1, 1) for shape in shapes) and masks.is_one_sum(graph, found)
-    return fits and graph.tensors[operands.query].shape[1:-2] != graph.tensors[operands.value].shape[1:-2]
+    return all(len(shape) < 5 or shape[1:3] == (1, 1) for shape in shapes) and masks.is_one_sum(graph, found)
 
 
 def _is_ready(found: Pattern, operands: Operands) -> bool:

@@ -14,6 +14,7 @@ from tensoracle_cli.engine.runner import Runner
 from tensoracle_cli.engine.target import Target
 from tensoracle_cli.errors import ExecutionError, InputError, PrecisionUnavailableError
 from tensoracle_cli.export.writer import as_onnx
+from tensoracle_cli.ir.lowerings import LOWERINGS
 from tensoracle_cli.ir.operators import Op
 from tensoracle_cli.ir.precision import BF16, FP16
 from tensoracle_cli.network import library
@@ -38,6 +39,7 @@ FAMILIES = (
 OPSETS = range(13, 24)
 # How far rounding may move an output of ordinary size, in relative L2.
 ROUNDING = {FP16: 0.01, BF16: 0.08}
+OTHER_LOWERINGS = [{name: choice} for name, each in LOWERINGS.items() for choice in each.choices[1:]]
 
 
 def drafted(seed):
@@ -51,7 +53,7 @@ def errors_of(found, expected):
     return {name: Error().add(found[name], expected[name]) for name in expected}
 
 
-def compare_graph(seed, opsets=OPSETS):
+def compare_graph(seed, opsets=OPSETS, lowerings=None):
     """Raises AssertionError, with the generator's choices. Returns a count of what was compared."""
     draft, done = drafted(seed), Counter()
     graph, batches = draft.graph(), draft.batches()
@@ -62,7 +64,7 @@ def compare_graph(seed, opsets=OPSETS):
         readback = parsing.parse(Network(library.current()), parsing.Prepared(content, Path("g.onnx"), [], [], {}))
     graph, about = readback.graph, "; ".join(draft.choices)
     try:
-        placement = pipeline.decide(graph, precision, (), Scales(Weights([]), dict))
+        placement = pipeline.decide(graph, precision, (), Scales(Weights([]), dict), lowerings)
     except PrecisionUnavailableError as error:
         raise AssertionError(f"{error.message}: {about}") from None
     stages = list(equivalence.stages(placement))
@@ -81,6 +83,10 @@ def compare_graph(seed, opsets=OPSETS):
                     is_near = equivalence.Tolerance(bound, bound / 10).admits(error)
                     assert is_near, f"the {kind} graph's {name!r} errs by {error.relative:.3g} {where}"
     done.update(stage.name for stage in stages)
+    if lowerings:
+        usual = pipeline.decide(graph, precision, (), Scales(Weights([]), dict))
+        kinds = [Counter(node.kind for node in pipeline.lower(each).nodes) for each in (usual, placement)]
+        done["another graph than the default's"] += kinds[0] != kinds[1]
     done.update(f"attention layer, causal {n.attrs['causal_kind']}" for n in narrow.nodes if n.op is Op.ATTENTION)
     for opset in opsets:
         done[f"export at opset {opset}"] += compare_export(unrounded, opset, batches, 2e-3, about)
@@ -112,22 +118,22 @@ def compare_export(graph, opset, batches, bound, about):
     return True
 
 
-def compare_engine(seed):
+def compare_engine(seed, lowerings=None):
     """Returns False where the values are not of ordinary size, or TensorRT fails on the graph as it was written."""
     if not drafted(seed).is_ordinary:
         return False
-    fault = _fault_of_engine(drafted(seed), is_rewritten=True)
+    fault = _fault_of_engine(drafted(seed), is_rewritten=True, lowerings=lowerings)
     assert fault is None or _fault_of_engine(drafted(seed), is_rewritten=False), fault
     return fault is None
 
 
-def _fault_of_engine(draft, *, is_rewritten):
+def _fault_of_engine(draft, *, is_rewritten, lowerings=None):
     """Builds one plan for all of a graph's shapes."""
     graph, batches = draft.graph(), draft.batches()
     precision = draft.pick("precision", ROUNDING)
     network = draft.network
     if is_rewritten:
-        placement = pipeline.decide(graph, precision, (), Scales(Weights([]), dict))
+        placement = pipeline.decide(graph, precision, (), Scales(Weights([]), dict), lowerings)
         narrow = with_buildable_attention(pipeline.prune(pipeline.lower(placement), placement))
         network = write_back(Readback(network), graph, narrow).network
     profile = {}

@@ -1,0 +1,35 @@
+"""The table of lowerings: parts of a graph that can be written in several ways. Which is fastest depends on the GPU."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from tensoracle_cli.errors import InputError, listing
+
+Lowerings = Mapping[str, str]  # The choices that were made, by each lowering's name.
+
+
+class Lowering(NamedTuple):
+    name: str
+    choices: tuple[str, ...]  # The first is the default.
+
+    def chosen(self, lowerings: Lowerings) -> str:
+        return lowerings.get(self.name, self.choices[0])
+
+
+ATTENTION = Lowering("attention", ("auto", "layer", "matmuls"))
+PROJECTIONS = Lowering("projections", ("joined", "separate"))
+GELU = Lowering("gelu", ("polynomial", "erf"))
+STEM = Lowering("stem", ("blocks", "plain"))
+GATHERS = Lowering("gathers", ("slices", "plain"))
+
+LOWERINGS = {each.name: each for each in (ATTENTION, PROJECTIONS, GELU, STEM, GATHERS)}
+
+
+def checked_lowerings(given: Lowerings) -> dict[str, str]:
+    """The choices, less those that are the defaults."""
+    for name, value in given.items():
+        if name not in LOWERINGS:
+            raise InputError(f"there is no lowering {name!r}", hint=f"The lowerings are: {listing(LOWERINGS)}.")
+        if value not in LOWERINGS[name].choices:
+            raise InputError(f"the lowering {name} is one of {listing(LOWERINGS[name].choices)}, not {value!r}")
+    return {name: value for name, value in sorted(given.items()) if value != LOWERINGS[name].choices[0]}
