@@ -139,7 +139,7 @@ def _setup(
     ] = None,
     setting: Annotated[
         list[str] | None,
-        Option("--set", metavar="NAME=VALUE", help="A keyword argument for the recipe's graph. Repeatable."),
+        Option("--set", metavar="NAME=VALUE", help="A keyword argument for graph or module. Repeatable."),
     ] = None,
     keep: Annotated[
         list[str] | None, Option(metavar="GLOB[=P]", help="Keep these layers in fp32, or in P. Repeatable.")

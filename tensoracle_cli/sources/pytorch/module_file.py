@@ -2,6 +2,7 @@
 
 import os
 import symtable
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -41,7 +42,7 @@ class ModuleFile(PyTorchModel):
         require_extra("hub", f"the PyTorch module in {self.name}")
         weights = self._weights()
         files = [self._path, *(weight_files(weights) if weights else ())]
-        places = [os.getcwd(), os.environ.get("PYTHONPATH"), str(weights), *(str(file.absolute()) for file in files)]
+        places = [os.getcwd(), sorted(set(sys.path)), str(weights), *(str(file.absolute()) for file in files)]
         return [digest.of_files(files), places, self._settings]
 
     def tracer(self) -> Tracer:
