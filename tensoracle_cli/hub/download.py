@@ -87,7 +87,8 @@ def _explained(error: Exception, name: str, revision: str | None) -> TensoracleE
         )
     if isinstance(cause, errors.RepositoryNotFoundError) or status in (401, 403, 404):
         hint = "Check the spelling. For a private model, set HF_TOKEN or run `hf auth login`."
-        return InputError(f"the Hub has no model {name} that you may read", hint=hint)
+        named = f"{name}@{revision}" if revision else name
+        return InputError(f"the Hub has no model {named} that you may read", hint=hint)
     if isinstance(error, errors.LocalEntryNotFoundError):
         hint = "Check the network, and that HF_HUB_OFFLINE is not set. A folder with the checkpoint needs neither."
         return InputError(f"the Hub cannot be reached, and {name} has not been downloaded", hint=hint)

@@ -63,6 +63,7 @@ ARCHITECTURES = {
     "OPTForCausalLM": {**_TEXT, "ffn_dim": 64, "word_embed_proj_dim": 32},
     "T5ForConditionalGeneration": {"d_model": 32, "d_kv": 8, "d_ff": 64, "num_layers": 2, "vocab_size": 96},
     "BartForConditionalGeneration": {**_TWO_STACKS, "vocab_size": 96, "max_position_embeddings": 48},
+    "BartForSequenceClassification": {**_TWO_STACKS, "vocab_size": 96, "max_position_embeddings": 48},
     "ViTForImageClassification": _PATCHES,
     "Dinov2Model": _PATCHES,
     "SwinForImageClassification": {

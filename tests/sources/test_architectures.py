@@ -36,6 +36,9 @@ def test_an_architecture_gives_pytorchs_outputs(cli, long, architecture):
     model.set_attn_implementation("eager")
     described = cli("inspect", "model", "-p", "fp32", "--json").json
     batch = batch_for(described["inputs"])
+    if architecture == "BartForSequenceClassification":  # It reads the last of two end-of-text tokens.
+        batch["input_ids"][:, 7] = model.config.eos_token_id
+        batch["input_ids"][np.arange(5), batch["attention_mask"].sum(1) - 1] = model.config.eos_token_id
     with torch.no_grad():
         tower = model.get_encoder() if architecture.endswith("ForConditionalGeneration") else model
         expected = tower(**{name: torch.from_numpy(array) for name, array in batch.items()})

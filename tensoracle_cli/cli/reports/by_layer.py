@@ -57,6 +57,8 @@ def _where(layer: "Layer") -> str:
     node = layer.node
     if node.origin:
         return f"{os.path.basename(node.origin.file)}:{node.origin.line}"
+    if node.module and node.name.startswith(node.module):  # Its name says where it is.
+        return node.kind
     return node.module or (node.onnx_node if node.onnx_node and node.onnx_node != node.name else node.kind)
 
 

@@ -12,7 +12,7 @@ import transformers
 from tensoracle_cli.errors import InputError, TensoracleError, UnsupportedError, listing, summary
 from tensoracle_cli.hub import tasks
 from tensoracle_cli.hub.settings import CONFIG, read_settings, sentence_modules
-from tensoracle_cli.sources.pytorch.tracing.pooling import SentenceHead
+from tensoracle_cli.sources.pytorch.tracing.pooling import SentenceHead, last_token
 
 
 class TaskModel(torch.nn.Module):  # type: ignore[misc]
@@ -28,10 +28,22 @@ class TaskModel(torch.nn.Module):  # type: ignore[misc]
 
     def forward(self, **inputs: Any) -> dict[str, Any]:
         options = {"use_cache": False} if "use_cache" in self.parameter_names else {}
+        if (
+            torch.compiler.is_exporting()
+            and hasattr(self.model, "classification_head")
+            and hasattr(self.model, "model")
+        ):
+            return {"logits": self._classify_last_ending(inputs)}
         given = self.model(**inputs, **options)
         if self.pooling is not None:
             return {"embedding": self.pooling(given["last_hidden_state"], inputs["attention_mask"])}
         return {name: given[name] for name in self._outputs if given.get(name) is not None}
+
+    def _classify_last_ending(self, inputs: Mapping[str, Any]) -> Any:
+        """BART picks its end-of-text tokens by a mask, which gives a size that depends on the data. This does not."""
+        tokens = self.model.model(**inputs, use_cache=False)[0]
+        is_ending = (inputs["input_ids"] == self.config.eos_token_id).unsqueeze(-1).to(tokens.dtype)
+        return self.model.classification_head(last_token(tokens, is_ending))
 
 
 def load(folder: Path, name: str, task: tasks.Task) -> TaskModel:

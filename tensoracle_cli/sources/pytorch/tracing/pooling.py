@@ -17,7 +17,7 @@ def _first(tokens: Any, mask: Any) -> Any:
     return _weighted_sum(tokens, mask * (mask.cumsum(1) == 1))
 
 
-def _last(tokens: Any, mask: Any) -> Any:
+def last_token(tokens: Any, mask: Any) -> Any:
     return _weighted_sum(tokens, mask * (mask.cumsum(1) == mask.sum(1, keepdim=True)))
 
 
@@ -48,7 +48,7 @@ _MODES: dict[str, tuple[str, Callable[[Any, Any], Any]]] = {
     "mean": ("pooling_mode_mean_tokens", _mean),
     "mean_sqrt_len_tokens": ("pooling_mode_mean_sqrt_len_tokens", _sum_over_root_length),
     "weightedmean": ("pooling_mode_weightedmean_tokens", _mean_by_position),
-    "lasttoken": ("pooling_mode_lasttoken", _last),
+    "lasttoken": ("pooling_mode_lasttoken", last_token),
 }
 _ACTIVATIONS = ("Identity", "Tanh", "ReLU", "GELU", "Sigmoid", "SiLU")
 
