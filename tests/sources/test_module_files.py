@@ -48,6 +48,7 @@ def test_the_module_in_the_docs_runs_is_calibrated_and_takes_its_scales(cli):
 @needs_hub
 def test_a_change_in_what_the_module_imports_or_reads_is_never_a_hit(cli):
     head = "import helper, pathlib\nshift = float(pathlib.Path('shift.txt').read_text())"
+    head += "\npathlib.Path('/proc/meminfo').read_text()"  # As transformers does.
     model = module_file("return {'y': x * helper.FACTOR + shift}", head)
     data = inputs(x=np.ones((2, 3), np.float32))
     keys = []

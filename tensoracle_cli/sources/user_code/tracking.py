@@ -44,6 +44,7 @@ class Tracker:
         self._keyed = {str(path.absolute()) for path in already_keyed}
         self.sources: list[bytes] = []
         self.events: list[str] = []  # What it did that is not tracked.
+        self.streams: list[str] = []  # The pipes and devices that it has read.
         self._written: set[str] = set()
         self._modules: set[str] = set()
         self._own_modules: set[str] = set()
@@ -67,6 +68,7 @@ class Tracker:
             state = "stream" if os.path.realpath(name).startswith(_VOLATILE) else state_of(kind, name)
             if state == "stream":
                 self.events.append("a pipe or a device")
+                self.streams.append(os.path.realpath(name))
             else:
                 self.observed[kind, name] = state
 

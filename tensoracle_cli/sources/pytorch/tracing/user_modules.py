@@ -1,5 +1,6 @@
 """Exporting the module that a user's `module(path)` returns, and noticing all that it reads."""
 
+import os
 import re
 import sys
 from collections.abc import Iterator, Mapping
@@ -29,8 +30,8 @@ _UNTRACKED = {
     "urllib.": "the network",
     "subprocess.": "another program",
     "os.system": "another program",
-    "a pipe": "a pipe or a device",
 }
+_ABOUT_THE_MACHINE = ("/proc/", "/sys/", os.devnull)  # The libraries look at these as they load a model.
 
 
 class _NamedOutputs(torch.nn.Module):  # type: ignore[misc]
@@ -158,6 +159,8 @@ def _reading(tracker: Tracker) -> Reading:
             if file.name == "METADATA" and len(file.parts) == 2:
                 observed["file", str(file.locate())] = state_of("file", str(file.locate()))
     doubts = [what for event in tracker.events for start, what in _UNTRACKED.items() if event.startswith(start)]
+    if any("pipe:" in name or not name.startswith(_ABOUT_THE_MACHINE) for name in tracker.streams):
+        doubts.append("a pipe or a device")
     if any(map(_ENVIRONMENT.search, tracker.sources)):
         doubts.append("environment variables")
     return Reading(observed, next(iter(doubts), None))
