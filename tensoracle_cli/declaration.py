@@ -86,6 +86,10 @@ class AxisRange(NamedTuple):
     def __str__(self) -> str:
         return str(self.opt) if self.min == self.max else f"{self.min}:{self.opt}:{self.max}"
 
+    @classmethod
+    def of(cls, shape: InputShape, axis: int) -> "AxisRange":
+        return cls(shape.min[axis], shape.opt[axis], shape.max[axis])
+
     def widened(self, other: "AxisRange") -> "AxisRange":
         return AxisRange(min(self.min, other.min), self.opt, max(self.max, other.max))
 

@@ -105,8 +105,8 @@ def locked(key: str, on_wait: Callable[[], None] | None) -> Iterator[bool]:
 def publish(manifest: Manifest, plan: bytes | memoryview) -> Entry:
     """Call with the lock held. An entry of the same key stays until the new one is complete."""
     folder = layout.entries() / manifest.key
-    staged = _staging_name(manifest.key)
-    old = _staging_name(manifest.key)
+    staged = staging_name(manifest.key)
+    old = staging_name(manifest.key)
     try:
         with _writing(), progress.scratch(staged), progress.scratch(old):
             layout.entries().mkdir(parents=True, exist_ok=True)
@@ -131,7 +131,7 @@ def remove(folder: Path) -> None:
     with _writing(), suppress(FileNotFoundError):
         if len(os.listdir(folder)) == len(layout.ours(folder, layout.IN_ENTRY)):
             layout.staging().mkdir(exist_ok=True)
-            folder = folder.rename(_staging_name(folder.name))
+            folder = folder.rename(staging_name(folder.name))
         clear(folder)
 
 
@@ -144,7 +144,7 @@ def clear(folder: Path, names: re.Pattern[str] = layout.IN_ENTRY) -> None:
         folder.rmdir()
 
 
-def _staging_name(key: str) -> Path:
+def staging_name(key: str) -> Path:
     return layout.staging() / f"{key}.{os.urandom(4).hex()}"
 
 

@@ -15,8 +15,9 @@ from pathlib import Path
 
 from tensoracle_cli.cli import terminal
 from tensoracle_cli.cli.reports.document import printable
-from tensoracle_cli.errors import ExecutionError, TensoracleError
+from tensoracle_cli.errors import TensoracleError
 from tensoracle_cli.process import progress
+from tensoracle_cli.process.crashes import crash_error
 from tensoracle_cli.process.status import Status, StatusFile
 
 INTERRUPTED = 130
@@ -109,12 +110,8 @@ def _say_progress(state: Status, seconds: float) -> None:
 
 def _crash(status: int, state: Status) -> TensoracleError:
     step = state.steps[-1] if state.steps else {}
-    during = f" while {step['doing']}" if step else ""
-    if status == -signal.SIGKILL:
-        return ExecutionError(f"the process was killed{during}", hint="The system does that when memory runs out.")
-    how = f"signal {-status}, {signal.strsignal(-status)}" if status < 0 else f"a sudden exit with code {status}"
     who = "TensorRT" if step.get("in_tensorrt") else "the process"
-    return ExecutionError(f"{who} crashed{during} ({how})", hint=step.get("hint"))
+    return crash_error(status, step.get("doing"), who=who, hint=step.get("hint"))
 
 
 def _stopped_by(number: int) -> int:

@@ -17,6 +17,7 @@ from tensoracle_cli.ir.graph import Graph
 from tensoracle_cli.ir.precision import FP32, AnyPrecision
 from tensoracle_cli.metrics.limits import Limits
 from tensoracle_cli.metrics.tally import Sample, Values, tally
+from tensoracle_cli.metrics.task_metrics import accuracy_drop
 from tensoracle_cli.metrics.verdict import Verdicts
 from tensoracle_cli.model.config import BuildConfig
 from tensoracle_cli.model.config_file import Setup
@@ -241,8 +242,8 @@ class Fp32Reference:
         limits.named_outputs(self.graph.outputs)
         for name in limits.masks:
             self.require_mask(name)
-        if "accuracy_drop" in limits.tasks.names and not self.samples.label_name:
-            raise InputError("accuracy_drop needs labels", hint="Name their column, or their array, with --label NAME.")
+        if accuracy_drop.METRIC.name in limits.tasks.names and not self.samples.label_name:
+            raise accuracy_drop.no_labels()
         if not self.samples.from_samples and limits.any_per_sample:
             self.listener.warn("with no --samples there is one sample, so --per-sample changes nothing")
 

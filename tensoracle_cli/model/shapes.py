@@ -125,11 +125,11 @@ def _profiles(graph: Graph, shapes: Shapes) -> list[dict[str, InputShape]]:
     several = {axis_name(graph, place): each for place, each in sorted(shapes.choices.items()) if len(each) > 1}
     if (count := math.prod(map(len, several.values()))) > MAX_PROFILES:
         raise InputError(f"--axis would give {count:,} profiles, and the limit is {MAX_PROFILES}")
+    places = {name: [(name, at) for at in range(len(shape.min))] for name, shape in shapes.profile.items()}
     profiles = []
     for combination in itertools.product(*several.values()):
         chosen = dict(zip(several, combination, strict=True))
         ranges = {place: chosen.get(axis_name(graph, place), each) for place, each in shapes.ranges.items()}
-        places = {name: [(name, at) for at in range(len(shape.min))] for name, shape in shapes.profile.items()}
         profiles.append({name: _shape_from([ranges[place] for place in each]) for name, each in places.items()})
     return sorted(profiles, key=lambda profile: sum(math.prod(shape.max) for shape in profile.values()))
 
@@ -143,7 +143,7 @@ def _by_axis(graph: Graph, shapes: Mapping[str, InputShape], giver: str) -> dict
     found: dict[Place, AxisRange] = {}
     for name, shape in shapes.items():
         taken = graph.tensors[graph.inputs[name]].shape
-        ranges = list(map(AxisRange, shape.min, shape.opt, shape.max))
+        ranges = [AxisRange.of(shape, at) for at in range(len(shape.min))]
         fits = len(ranges) == len(taken) and all(
             size < 0 or size == each.min == each.max for size, each in zip(taken, ranges, strict=True)
         )

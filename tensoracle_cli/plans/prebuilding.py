@@ -22,6 +22,7 @@ from tensoracle_cli.model.model import LoadedModel
 from tensoracle_cli.plans.cached import PlanCache
 from tensoracle_cli.plans.requests import request_for
 from tensoracle_cli.process import progress
+from tensoracle_cli.process.child import child_environment
 from tensoracle_cli.tensors.write import write_tensors
 
 _MOST_SHAPES = 16
@@ -107,7 +108,7 @@ class Prebuilder:
                 self._plans.listener.debug(f"the side build of {name} ended with code {process.returncode}")
         while self._queued and len(self._running) < self._builders:
             name = next(iter(self._queued))
-            environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}  # So that it runs this very code.
+            environment = child_environment()
             environment["HF_HUB_OFFLINE"] = "1"  # A checkpoint has been downloaded, and its revision is in the config.
             nowhere = subprocess.DEVNULL
             self._running[name] = subprocess.Popen(

@@ -123,7 +123,7 @@ def _with_default_axes(setup: Setup, variant: Variant, samples: Samples, served:
         span = samples.span(place[0], graph.inputs)
         if len(span.min) != len(graph.io.inputs[place[0]].shape):
             continue  # The batch is refused when it is loaded.
-        sizes = AxisRange(span.min[place[1]], span.opt[place[1]], span.max[place[1]])
+        sizes = AxisRange.of(span, place[1])
         if usual := served.get(place[1]) or (traced.default if traced and traced.is_usual else None):
             lowest = max(usual.min, traced.lowest if traced else 1)
             sizes = AxisRange(*(max(lowest, size) for size in usual)).widened(sizes)

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 from tensoracle_cli.errors import ExecutionError, TensoracleError, summary
 from tensoracle_cli.process import progress
+from tensoracle_cli.process.crashes import crash_error
 
 T = TypeVar("T")
 
@@ -21,9 +22,8 @@ T = TypeVar("T")
 def in_child(doing: str, generator: Callable[..., Iterable[T]], *arguments: Any) -> Iterator[T]:
     """Give what the generator gives, and raise what it raises. `doing` completes "crashed while"."""
     command = [sys.executable, "-P", "-m", __name__]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}  # So that it runs this very code.
     pipe = subprocess.PIPE
-    with progress.step(doing), subprocess.Popen(command, env=environment, stdin=pipe, stdout=pipe) as child:
+    with progress.step(doing), subprocess.Popen(command, env=child_environment(), stdin=pipe, stdout=pipe) as child:
         assert child.stdin and child.stdout
         try:
             with child.stdin:
@@ -33,17 +33,14 @@ def in_child(doing: str, generator: Callable[..., Iterable[T]], *arguments: Any)
                     raise message
                 yield message
         except (EOFError, pickle.UnpicklingError, BrokenPipeError):
-            raise _crash(doing, child.wait()) from None
+            raise crash_error(child.wait(), doing) from None
         finally:
             child.kill()
 
 
-def _crash(doing: str, code: int) -> ExecutionError:
-    if code == -signal.SIGKILL:
-        hint = "The system does that when memory runs out."
-        return ExecutionError(f"the process was killed while {doing}", hint=hint)
-    how = f"signal {-code}" if code < 0 else f"a sudden exit with code {code}"
-    return ExecutionError(f"the process crashed while {doing} ({how})")
+def child_environment() -> dict[str, str]:
+    """The environment in which another Python runs this very code."""
+    return os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
 
 
 def _messages() -> Iterator[object]:

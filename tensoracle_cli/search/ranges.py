@@ -30,7 +30,7 @@ def with_explicit_ranges(plain: Variant, samples: Samples, *, on_gpu: bool) -> t
         sizes = plain.shapes.ranges[place]
         if giver in spanning:
             whole_shapes[input_name] = span
-            from_samples[name] = AxisRange(span.min[at], span.opt[at], span.max[at])
+            from_samples[name] = AxisRange.of(span, at)
             continue
         defaults[name] = sizes._replace(opt=min(max(span.opt[at], sizes.min), sizes.max))
         traced = plain.definition.traced_axes.get(name)

@@ -9,6 +9,7 @@ from tensoracle_cli.engine.target import Target
 from tensoracle_cli.errors import InputError
 from tensoracle_cli.files import require_file
 from tensoracle_cli.hub.download import PREFIX
+from tensoracle_cli.hub.settings import CONFIG
 from tensoracle_cli.sources.pytorch.checkpoint import Checkpoint
 from tensoracle_cli.sources.pytorch.model import PyTorchModel
 from tensoracle_cli.sources.pytorch.module_file import ModuleFile, defines_module
@@ -34,7 +35,7 @@ class Source:
 
     @cached_property
     def checkpoint(self) -> Checkpoint | None:
-        if not (str(self.path).startswith(PREFIX) or (self.path / "config.json").is_file()):
+        if not (str(self.path).startswith(PREFIX) or (self.path / CONFIG).is_file()):
             if self.task:
                 raise InputError(f"--task goes with a checkpoint, such as hf:NAME, and {self.path} is none")
             return None

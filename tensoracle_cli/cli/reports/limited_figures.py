@@ -19,7 +19,7 @@ _OF_OUTPUTS = {
 }
 
 
-class Reading(NamedTuple):
+class Cell(NamedTuple):
     text: str = "-"
     distance: float | None = None  # From perfect.
 
@@ -27,7 +27,7 @@ class Reading(NamedTuple):
 class LimitedFigure(NamedTuple):
     title: str
     axis: str  # The title of its distance from perfect.
-    read: Callable[[Verdicts], Reading]
+    read: Callable[[Verdicts], Cell]
 
 
 def limited_figures(judged: Sequence[Verdicts]) -> list[LimitedFigure]:
@@ -42,9 +42,9 @@ def limited_figures(judged: Sequence[Verdicts]) -> list[LimitedFigure]:
     return list(found.values()) or [_of_outputs("max_rel_l2")]
 
 
-def _read_metric(name: str, verdicts: Verdicts) -> Reading:
+def _read_metric(name: str, verdicts: Verdicts) -> Cell:
     metric = verdicts.metrics.get(name)
-    return Reading(task_metrics.figure(metric), metric.distance) if metric else Reading()
+    return Cell(task_metrics.figure(metric), metric.distance) if metric else Cell()
 
 
 def _of_outputs(limit: str) -> LimitedFigure:
@@ -53,14 +53,10 @@ def _of_outputs(limit: str) -> LimitedFigure:
     return LimitedFigure(title, f"1 - {title}" if is_floor else title, partial(_read_outputs, key, is_floor))
 
 
-def _read_outputs(key: str, is_floor: bool, verdicts: Verdicts) -> Reading:
+def _read_outputs(key: str, is_floor: bool, verdicts: Verdicts) -> Cell:
     """The worst figure of the outputs that have a limit on it, or else of all."""
     limited = [each for each in verdicts.values() if any(_OF_OUTPUTS[name][0] == key for name in each.limit.given())]
     values = [getattr(each.comparison, key) for each in limited or verdicts.values()]
     if not values or None in values:
-        return Reading()
-    return (
-        Reading(f"{min(values):.5g}", max(0, 1 - min(values)))
-        if is_floor
-        else Reading(figure(max(values)), max(values))
-    )
+        return Cell()
+    return Cell(f"{min(values):.5g}", max(0, 1 - min(values))) if is_floor else Cell(figure(max(values)), max(values))

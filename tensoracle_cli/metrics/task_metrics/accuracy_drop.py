@@ -15,7 +15,7 @@ _IGNORED = -100  # PyTorch's label for a position that does not count.
 def sums(candidate: Arrays, reference: Arrays, sample: Arrays) -> Sums:
     ours, theirs = logits_of("accuracy_drop", candidate, reference)
     if LABELS not in sample:
-        raise InputError("accuracy_drop needs labels", hint="Name their column, or their array, with --label NAME.")
+        raise no_labels()
     labels = sample[LABELS]
     _require_classes(labels, theirs)
     counted = labels != _IGNORED
@@ -27,6 +27,10 @@ def sums(candidate: Arrays, reference: Arrays, sample: Arrays) -> Sums:
     right_before = np.count_nonzero(theirs.argmax(-1) == labels)
     right_now = np.count_nonzero(ours.argmax(-1) == labels)
     return Sums(int(right_before - right_now), labels.size)
+
+
+def no_labels() -> InputError:
+    return InputError("accuracy_drop needs labels", hint="Name their column, or their array, with --label NAME.")
 
 
 def _require_classes(labels: Array, logits: Array) -> None:

@@ -12,7 +12,6 @@ import numpy as np
 
 from tensoracle_cli.arrays import Array
 from tensoracle_cli.errors import InputError, listing
-from tensoracle_cli.files import require_file
 from tensoracle_cli.hub.settings import label_numbers
 from tensoracle_cli.process import guard
 from tensoracle_cli.process.child import in_child
@@ -74,7 +73,6 @@ def require_readable(path: Path, options: SampleOptions, listener: Listener) -> 
         if others:
             listener.warn(f"these in {path} are no pictures, and were not used: {listing(others)}")
         return
-    require_file(path)
     for _ in rows.table_rows(path, options, None):
         pass
 

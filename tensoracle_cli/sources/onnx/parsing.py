@@ -29,7 +29,7 @@ from tensoracle_cli.sources.onnx.widening import NARROW, widen
 from tensoracle_cli.tensors.mapped import Place
 
 _WIDE = ":as fp32"
-_SCOPES = "pkg.torch.onnx.name_scopes"
+SCOPES = "pkg.torch.onnx.name_scopes"
 
 
 @dataclass(frozen=True)
@@ -121,9 +121,7 @@ def _modules(model: Any) -> dict[str, str]:
     """torch.onnx lists the modules that a node is inside, and then the node's own name."""
     found = {}
     for node in every("NodeProto", model):
-        for text in (
-            entry.value for entry in node.metadata_props if entry.key == _SCOPES and len(entry.value) < 10_000
-        ):
+        for text in (entry.value for entry in node.metadata_props if entry.key == SCOPES and len(entry.value) < 10_000):
             with suppress(ValueError, SyntaxError, TypeError, IndexError, KeyError, RecursionError, MemoryError):
                 if isinstance(module := ast.literal_eval(text)[-2], str) and module:
                     found[name_of(node)] = module

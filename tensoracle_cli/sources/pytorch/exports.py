@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from tensoracle_cli.cache import digest, layout, store
@@ -38,10 +39,14 @@ class Export:
 
 def key_for(identity: object) -> str:
     """The key of a model's export. It also has the exporters' versions, and the code of ours that drives them."""
+    return digest.of_json(["export", identity, list(map(version_of, _EXPORTERS)), _digests_of_our_code()])
+
+
+@cache
+def _digests_of_our_code() -> list[str]:
     here = Path(__file__).parent
     ours = sorted([*here.rglob("*.py"), *(here.parents[1] / "hub").glob("*.py")])
-    code = [digest.of_bytes(file.read_bytes()) for file in ours]
-    return digest.of_json(["export", identity, list(map(version_of, _EXPORTERS)), code])
+    return [digest.of_bytes(file.read_bytes()) for file in ours]
 
 
 def obtain(key: str, name: str, write: Callable[[Path], Traced]) -> Export:
@@ -74,7 +79,7 @@ def obtain(key: str, name: str, write: Callable[[Path], Traced]) -> Export:
 def _staging(key: str) -> Iterator[Path]:
     layout.work().mkdir(parents=True, exist_ok=True)
     layout.staging().mkdir(exist_ok=True)
-    folder = layout.staging() / f"{key}.{os.urandom(4).hex()}"
+    folder = store.staging_name(key)
     folder.mkdir()
     try:
         with progress.scratch(folder):

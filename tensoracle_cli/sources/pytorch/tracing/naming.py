@@ -9,8 +9,8 @@ import onnx_ir
 
 from tensoracle_cli.declaration import MAX_AXIS, AxisRange, TracedAxis
 from tensoracle_cli.errors import UnsupportedError
+from tensoracle_cli.sources.onnx.parsing import SCOPES
 
-_SCOPES = "pkg.torch.onnx.name_scopes"
 _NO_MODULE = "_empty_nn_module_stack_from_metadata_hook"
 _RANGES = "pkg.torch.export.ExportedProgram.range_constraints"
 _MAIN_OPS = ("MatMul", "Gemm", "Conv", "ConvTranspose", "LayerNormalization", "BatchNormalization", "Gather")
@@ -76,11 +76,11 @@ def name_layers(model: onnx_ir.Model) -> None:
             if not value.is_graph_output():  # The tracer's name for it may be that of an output.
                 value.name = f"{node.name}>{index}"
         node.metadata_props.clear()  # The rest is stack traces, with this machine's paths.
-        node.metadata_props[_SCOPES] = repr([module, node.name])
+        node.metadata_props[SCOPES] = repr([module, node.name])
 
 
 def _module_of(node: onnx_ir.Node) -> str:
     """The module's name in the user's model, which our wrapper has as `model`."""
-    scopes = ast.literal_eval(node.metadata_props.get(_SCOPES, "[]"))
+    scopes = ast.literal_eval(node.metadata_props.get(SCOPES, "[]"))
     module = scopes[-2] if len(scopes) > 1 else ""
     return "" if module in ("model", _NO_MODULE) else module.removeprefix("model.")
