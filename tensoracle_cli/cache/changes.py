@@ -19,6 +19,9 @@ _LABELS = {
     "shapes": "the shapes",
     "axes": "--axis",
     "pad": "--pad",
+    "skip_padding": "--skip-padding",
+    "generate": "--generate",
+    "context": "--context",
     "lowerings": "--lowering",
     "default_axes": "the samples' axes",
     "tf32_override": "NVIDIA_TF32_OVERRIDE",
@@ -67,6 +70,7 @@ def _differences(old: Json, new: Json, files: Json) -> list[str]:
 
 def _of_request(old: Json, new: Json, files: Json) -> Iterator[str]:
     left_out_when_empty: Json = {"axes": {}, "default_axes": {}, "pad": [], "lowerings": {}}
+    left_out_when_empty |= dict.fromkeys(("skip_padding", "generate", "context"))
     old = left_out_when_empty | old
     new = left_out_when_empty | new
     for part in sorted(old.keys() & new.keys() - {"shaping"}):  # Another release has other parts.

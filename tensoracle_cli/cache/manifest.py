@@ -65,6 +65,11 @@ class Manifest:
         return self.record["outcome"].get("padding")
 
     @property
+    def context(self) -> int | None:
+        """The positions in the KV cache, where the plan is a step of generation."""
+        return self.record["outcome"].get("context")
+
+    @property
     def tf32_override(self) -> str | None:
         return self.record["request"]["tf32_override"]
 

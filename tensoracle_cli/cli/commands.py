@@ -81,7 +81,7 @@ def export(
 
 def run(
     setup: "Setup",
-    recipe: Annotated[Path, Argument(metavar="MODEL", help=f"{options.MODELS}; or a plan.")],
+    recipe: Annotated[Path, Argument(metavar="MODEL", help=f"{options.MODELS}; or a plan, or `optimize`'s folder.")],
     output: Annotated[
         Path,
         options.output_option("FILE", ".npy for one output; .npz or .safetensors for all; a folder for --samples."),
@@ -278,6 +278,13 @@ def optimize(
     inputs: Annotated[list[str] | None, Option("--input", "-i", hidden=True)] = None,
     limits: "Limits",
     metrics: TaskLimits,
+    effort: Annotated[
+        Literal["quick", "thorough"],
+        Option(help="quick tries profiles and padding for speed. thorough adds lowerings and kinds of layer."),
+    ] = "quick",
+    portable: Annotated[
+        bool, Option("--portable", help="Try no padding or skipping, which only tensoracle's runner does.")
+    ] = False,
     time_limit: options.TimeLimit = None,
     device: options.Device = "auto",
     oracle: options.Oracle = "auto",
@@ -286,16 +293,14 @@ def optimize(
     """Find the fastest plan that meets the limits."""
     from tensoracle_cli.cli.reports import choices, html
     from tensoracle_cli.files import write_whole
-    from tensoracle_cli.plans.opening import open_data
     from tensoracle_cli.plans.result_folder import REPORT
-    from tensoracle_cli.workflows.optimize import optimize, require_usable
+    from tensoracle_cli.workflows.optimize import Scope, optimize, require_usable
 
     limit = TimeLimit(quantity("--time-limit", time_limit, SECONDS))
     limits = limits.with_metrics(metrics)
-    asked = options.all_parsed(precisions, setup)
+    scope = Scope(options.all_parsed(precisions, setup), effort == "thorough", portable)
     require_usable(setup.source, data, limits, output)
-    setup, samples = open_data(setup, data, out)
-    result = optimize(setup, asked, samples, limits, output, device, _backend(oracle, device, out), limit, out)
+    result = optimize(setup, scope, data, limits, output, device, _backend(oracle, device, out), limit, out)
     gate = choices.gate_command(result, data, limits, device)
     write_whole(output / REPORT, html.render(choices.optimized_document(result, gate)).encode())
     out.show(choices.optimized_json(result, gate), lambda: choices.optimized_document(result, gate))
@@ -307,7 +312,11 @@ def optimize(
 def bench(
     setup: "Setup",
     precisions: options.Precisions = None,
-    inputs: options.Inputs = None,
+    *,
+    data: SampleOptions,
+    against: Annotated[
+        Literal["torch"] | None, Option(help="Also time a PyTorch source in fp16: eager, and by torch.compile.")
+    ] = None,
     warmup: Annotated[int, Option(min=0, metavar="N", help="Inferences before the timing starts.")] = 50,
     iterations: Annotated[int, Option(min=1, metavar="N", help="Inferences to time.")] = 300,
     baseline: options.Baseline = None,
@@ -316,7 +325,6 @@ def bench(
     device: Annotated[Literal["auto", "gpu", "cpu"], Option(hidden=True)] = "gpu",
     markdown: options.Markdown = None,
     html: options.Html = None,
-    *,
     out: Output,
 ) -> int:
     """Time each precision on the GPU, beside its error."""
@@ -327,16 +335,58 @@ def bench(
 
     if device == "cpu":
         raise UnsupportedError("bench needs a GPU: the oracle's time says nothing of an engine's")
-    setup, data = open_data(setup, SampleOptions(inputs or ()), out)
+    setup, samples = open_data(setup, data, out)
     out.plan_reports(markdown=markdown, html=html)
     earlier = load_earlier(baseline, max_regression, "bench")
+    asked = options.all_parsed(precisions, setup)
     benched = bench(
-        setup, options.all_parsed(precisions, setup), data, warmup, iterations, out, kernels=layers, earlier=earlier
+        setup, asked, samples, warmup, iterations, out, kernels=layers, against_torch=bool(against), earlier=earlier
     )
     out.show(speed.benched_json(benched), lambda: speed.benched_document(benched), benched.error)
     if benched.error:
         return benched.error.exit_code
     return OUTSIDE_THE_LIMITS if benched.passed is False else 0
+
+
+def generate(
+    setup: "Setup",
+    prompts: Annotated[
+        list[str] | None, Option("--prompt", metavar="TEXT", help="A text to continue. Repeatable.")
+    ] = None,
+    precisions: Annotated[
+        list[str] | None, options.precision_option("Repeatable, to see them side by side. [default: fp32]")
+    ] = None,
+    *,
+    data: SampleOptions,
+    samples: Annotated[
+        Path | None, Option(metavar="FILE", help="A .txt, .jsonl, .csv or .tsv file of prompts.")
+    ] = None,
+    inputs: Annotated[list[str] | None, Option("--input", "-i", hidden=True)] = None,
+    label: Annotated[str | None, Option(hidden=True)] = None,
+    group: Annotated[str | None, Option(hidden=True)] = None,
+    max_length: Annotated[int | None, Option(hidden=True)] = None,
+    max_tokens: Annotated[int, Option(min=1, metavar="N", help="The most new tokens for a prompt.")] = 64,
+    chat: Annotated[bool, Option("--chat", help="Put each prompt in the chat template, as a user's.")] = False,
+    device: options.Device = "auto",
+    oracle: options.Oracle = "auto",
+    markdown: options.Markdown = None,
+    html: options.Html = None,
+    out: Output,
+) -> None:
+    """Continue a text with a language model."""
+    from tensoracle_cli.cli.reports import completions
+    from tensoracle_cli.workflows.generate import Request, generate
+
+    out.plan_reports(markdown=markdown, html=html)
+    asked = list(dict.fromkeys(options.all_parsed(precisions, setup)))
+    stream = completions.Stream(out.write).show if len(asked) < 2 and not out.as_json else None
+    request = Request(prompts or (), data, asked, max_tokens, chat)
+    result = generate(setup, request, device, _backend(oracle, device, out), out, stream)
+    if result.device.kind == "cpu" and device == "auto":
+        out.warn(f"not a GPU result, but from {result.device.description}")
+    out.show(
+        completions.generated_json(result), lambda: completions.generated_document(result), is_printed=bool(stream)
+    )
 
 
 def inspect(
@@ -375,5 +425,19 @@ def example(
 
 COMMANDS: dict[str, Callable[..., int | None]] = {
     function.__name__: function
-    for function in (optimize, build, export, run, compare, check, explain, calibrate, tune, bench, inspect, example)
+    for function in (
+        optimize,
+        build,
+        export,
+        run,
+        generate,
+        compare,
+        check,
+        explain,
+        calibrate,
+        tune,
+        bench,
+        inspect,
+        example,
+    )
 }

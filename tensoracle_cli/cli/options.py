@@ -126,6 +126,14 @@ def _setup(
     pad: Annotated[
         list[str] | None, Option(metavar="AXIS", help="Fill this axis with zeros up to a profile's size. Repeatable.")
     ] = None,
+    skip_padding: Annotated[
+        str | None,
+        Option(metavar="MASK", help="Run row-wise layers only where this input is not 0. It adds the axis `tokens`."),
+    ] = None,
+    generate: Annotated[bool, Option("--generate", help="A language model as one step, with a KV cache.")] = False,
+    context: Annotated[
+        int | None, Option(min=2, metavar="N", help="Positions in the KV cache. [default: the model's, up to 1024]")
+    ] = None,
     shape: Annotated[
         list[str] | None,
         Option(metavar="NAME=SHAPE", help="An input's shape, by name or glob: 1x16, or MIN:OPT:MAX. Repeatable."),
@@ -196,6 +204,7 @@ def _setup(
         allow_untested_sm=allow_untested_sm or source.allow_untested_sm,
         plugins=tuple(plugin or source.plugins),
         task=task or source.task,
+        generates=generate or source.generates,
     )
     config = replace(
         config,
@@ -205,6 +214,8 @@ def _setup(
         shapes=unmatched | {name: parse_input_shape(text) for name, text in shapes.items()},
         axes={**config.axes, **axes},
         pad=tuple(sorted({*config.pad, *(pad or ())})),
+        skip_padding=skip_padding or config.skip_padding,
+        context=context or config.context,
         lowerings=checked_lowerings(
             {**config.lowerings, **_pairs("--lowering", lowering, lambda text: text.partition("="))}
         ),

@@ -13,7 +13,7 @@ from tensoracle_cli.files import require_writable, write_whole
 class Output(terminal.Console):
     def __init__(self, as_json: bool, debug: bool) -> None:
         super().__init__()
-        self._as_json = as_json
+        self.as_json = as_json
         self._debug = debug
         self._reports: dict[str, Path] = {}
 
@@ -29,16 +29,26 @@ class Output(terminal.Console):
         for path in self._reports.values():
             require_writable(path)
 
-    def show(self, data: Any, draw: Callable[[], Document], error: TensoracleError | None = None) -> None:
-        """Write the reports and print the result. `error` is what spoilt a part of the result."""
+    def write(self, text: str) -> None:
+        """Print a part of the result at once."""
+        self.close()
+        terminal.write(text)
+
+    def show(
+        self, data: Any, draw: Callable[[], Document], error: TensoracleError | None = None, *, is_printed: bool = False
+    ) -> None:
+        """Write the reports and print the result. `error` is what spoilt a part of the result.
+
+        With `is_printed`, the text has been written as it came.
+        """
         from importlib import import_module
 
         self.close()
         for kind, path in self._reports.items():
             write_whole(path, import_module(f"{__package__}.reports.{kind}").render(draw()).encode())
-        if self._as_json:
+        if self.as_json:
             terminal.write_json(data | terminal.error_json(error) if error else data)
-        else:
+        elif not is_printed:
             from tensoracle_cli.cli.reports import text
 
             terminal.write(text.render(draw()))

@@ -11,6 +11,7 @@ import numpy as np
 from tensoracle_cli.arrays import Array
 from tensoracle_cli.declaration import Shape
 from tensoracle_cli.engine import cuda
+from tensoracle_cli.engine.copies import Memory, copy_corner
 
 MAX_LENT = 3  # Results of one output that may sit in pinned memory at once. Later ones are ordinary arrays.
 # The driver stages a smaller input faster than we can. A larger one is faster from several threads of ours.
@@ -79,15 +80,30 @@ class Buffer:
         for other in others:
             other.result()
 
-    def host_array(self) -> Array:
+    def download(self, shape: Shape, stream: Any) -> Array:
+        """Queues the copy of the corner that has this shape. Wait for the stream before the array is read."""
+        host = self._host_array(shape)
+        self.copy_to(Memory(host.ctypes.data, shape), stream)
+        return host
+
+    def copy_to(self, other: Memory, stream: Any) -> None:
+        copy_corner(other, Memory(self.address, self.shape), self._dtype.itemsize, stream)
+
+    def copy_from(self, other: Memory, stream: Any) -> None:
+        """Queues the copy of a tensor on the GPU. Where it is smaller, the rest becomes zeros."""
+        if other.shape != self.shape:
+            cuda.check(cuda.driver().cuMemsetD8Async(self.address, 0, self.size, stream))
+        copy_corner(Memory(self.address, self.shape), other, self._dtype.itemsize, stream)
+
+    def _host_array(self, shape: Shape) -> Array:
         """An array that nobody else holds, so that a result is never overwritten, and is not copied either."""
         free = next((i for i, (_, lease) in enumerate(self._pinned) if lease() is None), None)
         if free is None and len(self._pinned) == MAX_LENT:
-            return np.empty(self.shape, self._dtype)
+            return np.empty(shape, self._dtype)
         memory = cuda.pinned_memory(self._context, self._capacity) if free is None else self._pinned.pop(free)[0]
-        lease = _Lease(memory, self.size)
+        lease = _Lease(memory, math.prod(shape) * self._dtype.itemsize)
         self._pinned.append((memory, weakref.ref(lease)))
-        return np.asarray(lease).view(self._dtype).reshape(self.shape)
+        return np.asarray(lease).view(self._dtype).reshape(shape)
 
     def close(self) -> None:
         """Pinned memory that a result still uses is freed with that result."""

@@ -132,6 +132,17 @@ def stream(context: Context) -> Resource:
     return Resource(context, lambda: driver().cuStreamCreate(flags), driver().cuStreamDestroy)
 
 
+def stream_address(stream: Any) -> int:
+    """`stream` is a CUstream, its address, or a PyTorch or CuPy stream."""
+    return int(getattr(stream, "cuda_stream", getattr(stream, "ptr", stream)))
+
+
+def ordering_event(context: Context) -> Resource:
+    """An event that keeps no time, for one stream to wait for another."""
+    flags = driver().CUevent_flags.CU_EVENT_DISABLE_TIMING
+    return Resource(context, lambda: driver().cuEventCreate(flags), driver().cuEventDestroy)
+
+
 @contextmanager
 def event(context: Context) -> Iterator[Any]:
     made = Resource(context, lambda: driver().cuEventCreate(0), driver().cuEventDestroy)

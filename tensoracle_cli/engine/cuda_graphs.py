@@ -5,14 +5,14 @@ from collections.abc import Callable
 from tensoracle_cli.engine import cuda
 
 
-def capture(context: cuda.Context, stream: cuda.Resource, enqueue: Callable[[], bool]) -> cuda.Resource | None:
+def capture(context: cuda.Context, stream: int, enqueue: Callable[[], bool]) -> cuda.Resource | None:
     """Capture a run as a CUDA graph. None where that fails, as with a loop or a size that depends on the data."""
     cu = cuda.driver()
-    cuda.check(cu.cuStreamBeginCapture(stream.handle, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL))
+    cuda.check(cu.cuStreamBeginCapture(stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL))
     try:
         recorded = enqueue()
     finally:
-        status, graph = cu.cuStreamEndCapture(stream.handle)
+        status, graph = cu.cuStreamEndCapture(stream)
     if status:
         return None
     try:

@@ -1,7 +1,7 @@
 """Choosing among a plan's profiles, and padding a batch up to one."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,8 @@ import numpy as np
 from tensoracle_cli.arrays import Array
 from tensoracle_cli.declaration import InputShape, Shape, format_shape
 from tensoracle_cli.errors import InputError
+from tensoracle_cli.ir.skipping import POSITIONS, ROWS, TOKENS, Skipping, token_count, token_indices
+from tensoracle_cli.metrics.masks import kept_positions
 
 Profile = Mapping[str, InputShape]
 Place = tuple[str, int]  # An input or an output, and one of its axes.
@@ -16,51 +18,86 @@ Place = tuple[str, int]  # An input or an output, and one of its axes.
 
 @dataclass(frozen=True)
 class Padding:
-    """Which axes the runner may fill up with zeros, and which it then cuts back."""
+    """Which axes the runner may fill up with zeros, which it then cuts back, and whether the plan skips padding."""
 
     inputs: Sequence[Place] = ()
     outputs: Mapping[Place, Place] = field(default_factory=dict)  # Each with the input's axis whose size it has.
+    skipping: Skipping | None = None
+    names: Sequence[str] = ()  # The name of each axis in `inputs`.
 
     def __bool__(self) -> bool:
-        return bool(self.inputs)
+        return bool(self.inputs or self.skipping)
 
     def to_json(self) -> dict[str, Any]:
         outputs = [[*place, *source] for place, source in self.outputs.items()]
-        return {"inputs": list(map(list, self.inputs)), "outputs": outputs}
+        skipping = {"skipping": asdict(self.skipping)} if self.skipping else {}
+        return {"inputs": list(map(list, self.inputs)), "names": list(self.names), "outputs": outputs, **skipping}
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any] | None) -> "Padding":
         if data is None:
             return cls()
         outputs = {(name, at): (source, source_at) for name, at, source, source_at in data["outputs"]}
-        return cls([(name, at) for name, at in data["inputs"]], outputs)
+        skipping = Skipping(**data["skipping"]) if "skipping" in data else None
+        return cls([(name, at) for name, at in data["inputs"]], outputs, skipping, data.get("names", []))
 
     def taken_by(self, profile: Profile) -> dict[str, InputShape]:
         """The shapes that a profile serves once they are padded."""
+        padded = {*self.inputs, (POSITIONS, 0)} if self.skipping else self.inputs
         found = {}
         for name, shape in profile.items():
-            lowest = [min(size, 1) if (name, at) in self.inputs else size for at, size in enumerate(shape.min)]
+            lowest = [min(size, 1) if (name, at) in padded else size for at, size in enumerate(shape.min)]
             found[name] = InputShape.ranged(lowest, shape.opt, shape.max)
         return found
 
-    def padded(self, arrays: Mapping[str, Array], profiles: Sequence[Profile]) -> dict[str, Array]:
-        """The arrays, filled up to the least sizes of the first profile that serves them."""
-        shapes = {name: array.shape for name, array in arrays.items()}
-        profile = profiles[first_fitting(shapes, list(map(self.taken_by, profiles)))]
-        return {name: padded_to(array, profile[name].min) for name, array in arrays.items()}
+    def computed_positions(self, arrays: Mapping[str, Array]) -> Array | None:
+        """Where the plan skips padding, true at the positions that it computes. Only the mask is read."""
+        if self.skipping is None:
+            return None
+        name = self.skipping.mask
+        return self.skipping.computed(kept_positions(arrays[name], f"the mask {name!r}"))
 
-    def cut(self, outputs: Mapping[str, Array], inputs: Mapping[str, Array]) -> dict[str, Array]:
-        """The outputs of a padded batch, less the padding. `inputs` are as they were before it."""
-        found = dict(outputs)
-        for (name, at), (source, source_at) in self.outputs.items():
-            if (size := inputs[source].shape[source_at]) < found[name].shape[at]:
-                found[name] = found[name].take(np.arange(size), at)
-        return found
+    def shapes_of(self, shapes: Mapping[str, Shape], computed: Array | None) -> dict[str, Shape]:
+        """The sizes that decide which profile serves a batch."""
+        return dict(shapes) if computed is None else {**shapes, POSITIONS: (token_count(computed),)}
+
+    def padded_shapes(self, shapes: Mapping[str, Shape], profile: Profile) -> dict[str, Shape]:
+        """The shapes of all the plan's inputs, for a batch that this profile serves."""
+        first: dict[str, Place] = {}
+        for label, (name, at) in zip(self.names, self.inputs, strict=False):  # Padding would hide a difference.
+            other, other_at = first.setdefault(label, (name, at))
+            if (size := shapes[other][other_at]) != shapes[name][at]:
+                raise InputError(f"the axis {label!r} has size {size} in {other!r} but {shapes[name][at]} in {name!r}")
+        padded = {name: tuple(map(max, shape, profile[name].min)) for name, shape in shapes.items()}
+        return padded | {ROWS: padded[self.skipping.mask]} if self.skipping else padded
+
+    def require_served(self, arrays: Mapping[str, Array], profiles: Sequence[Profile]) -> None:
+        """A batch may lie between the profiles. The oracle would take it, and the plan would not."""
+        shapes = self.shapes_of({name: array.shape for name, array in arrays.items()}, self.computed_positions(arrays))
+        first_fitting(shapes, list(map(self.taken_by, profiles)))
+
+    def cut_shape(self, output: str, shape: Shape, inputs: Mapping[str, Shape]) -> Shape:
+        """The shape of an output less the padding. `inputs` are as they were before it."""
+        if not self.outputs:
+            return shape
+        sources = (self.outputs.get((output, at)) for at in range(len(shape)))
+        return tuple(
+            inputs[source[0]][source[1]] if source else size for source, size in zip(sources, shape, strict=True)
+        )
+
+
+def indices_for(computed: Array | None, shapes: Mapping[str, Shape]) -> dict[str, Array]:
+    """The inputs that a plan which skips padding has beside the model's, in the shapes that it takes."""
+    return {} if computed is None else token_indices(padded_to(computed, shapes[ROWS]), *shapes[POSITIONS])
 
 
 def padded_to(array: Array, lowest: Shape) -> Array:
-    lacking = [(0, max(0, low - size)) for low, size in zip(lowest, array.shape, strict=True)]
-    return np.pad(array, lacking) if any(after for _, after in lacking) else array
+    shape = tuple(map(max, array.shape, lowest))
+    if shape == array.shape:
+        return array
+    padded = np.zeros(shape, array.dtype)
+    padded[tuple(map(slice, array.shape))] = array
+    return padded
 
 
 def first_fitting(shapes: Mapping[str, Shape], profiles: Sequence[Profile]) -> int:
@@ -73,9 +110,10 @@ def first_fitting(shapes: Mapping[str, Shape], profiles: Sequence[Profile]) -> i
 
 
 def no_profile_takes(shapes: Mapping[str, Shape], profiles: Sequence[Profile]) -> InputError:
-    given = " ".join(f"{name}={format_shape(shape)}" for name, shape in shapes.items())
-    taken = "; ".join(" ".join(f"{name}={shape}" for name, shape in each.items()) for each in profiles)
-    return InputError(
-        f"no profile of the plan takes {given}",
-        hint=f"Its profiles are: {taken}. A plan built with --pad AXIS takes the sizes between them too.",
-    )
+    labels = {name: TOKENS if name == POSITIONS else name for name in shapes}
+    given = " ".join(f"{labels[name]}={format_shape(shape)}" for name, shape in shapes.items())
+    taken = "; ".join(" ".join(f"{label}={each[name]}" for name, label in labels.items()) for each in profiles)
+    advice = "A plan built with --pad AXIS takes the sizes between them too."
+    if POSITIONS in shapes and all(each[POSITIONS].max < shapes[POSITIONS] for each in profiles):
+        advice = f"Give --axis {TOKENS} a larger size, or send fewer rows at a time."
+    return InputError(f"no profile of the plan takes {given}", hint=f"Its profiles are: {taken}. {advice}")

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from tensoracle_cli.arrays import Array
-from tensoracle_cli.engine.execution import LoadedPlan
-from tensoracle_cli.engine.runner import Runner
+from tensoracle_cli.engine.loading import LoadedPlan
+from tensoracle_cli.engine.stepping import runner_for
 from tensoracle_cli.network.readback import ONNX_NODE
 
 _SEPARATORS = str.maketrans("\x1e", "\x1f")
@@ -29,8 +29,9 @@ def profile(plan: LoadedPlan, inputs: Mapping[str, Array], count: int) -> list[K
         def report_layer_time(self, name: str, milliseconds: float) -> None:
             times[name].append(milliseconds)
 
-    with Runner(plan, capture_graphs=False) as runner:
-        runner.run(inputs)
+    with runner_for(plan, capture_graphs=False) as runner:
+        runner.stage(inputs)
+        runner.gpu_milliseconds(1)
         runner.report_kernels_to(profiler := Profiler())
         runner.gpu_milliseconds(count)
         layers = _layers(runner.describe_kernels())

@@ -1,64 +1,108 @@
-"""Running a plan on NumPy arrays: buffers that are kept, asynchronous copies on one stream, and a CUDA graph."""
+"""Running a plan in buffers of our own, on one stream, in the tightest profile that serves each batch."""
 
 import threading
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from tensoracle_cli.arrays import Array, numpy_dtype
+from tensoracle_cli.declaration import Shape
 from tensoracle_cli.dtypes import is_float
 from tensoracle_cli.engine import cuda
-from tensoracle_cli.engine.buffers import Buffer
-from tensoracle_cli.engine.cuda_graphs import capture
-from tensoracle_cli.engine.execution import Execution, LoadedPlan
+from tensoracle_cli.engine.bindings import Binding
+from tensoracle_cli.engine.contexts import ProfileContext
+from tensoracle_cli.engine.copies import Memory
+from tensoracle_cli.engine.loading import LoadedPlan
+from tensoracle_cli.engine.profiles import indices_for, padded_to
+from tensoracle_cli.errors import InputError
 from tensoracle_cli.tensors.convert import conform
 
+_REMEMBERED_SHAPES = 256
 
-class Runner(Execution):
+
+class Runner:
     def __init__(self, plan: LoadedPlan, *, capture_graphs: bool = True) -> None:
+        self._plan: LoadedPlan | None = plan
         self._captures = capture_graphs and not plan.on_host
-        super().__init__(plan, capture_graphs=self._captures)
         self._stream = cuda.stream(plan.context)
-        self._lock = threading.Lock()
-        specs = {**plan.io.inputs, **plan.io.outputs}
-        self._buffers = {name: Buffer(plan.context, numpy_dtype(spec.dtype)) for name, spec in specs.items()}
-        for name in plan.io.outputs:  # A KV cache is updated in place.
-            if alias := plan.engine.get_aliased_input_tensor(name):
-                self._buffers[name] = self._buffers[alias]
-        self._host_inputs: dict[str, Array] = {}
-        self._prepared_for: list[object] | None = None
-        self._allocator: Any = None
-        self._graph: cuda.Resource | None = None
-        self._launches = 0  # With the present shapes.
+        self._event = cuda.ordering_event(plan.context)
+        self.lock = threading.RLock()
+        # The profiles take turns on one stream, so they need only one scratch memory.
+        size = plan.engine.device_memory_size_v2
+        self._scratch = cuda.device_memory(plan.context, size) if plan.profiles[1:] else None
+        self._state: dict[str, int] = {}
+        self._bindings: dict[int, Binding] = {}
+        self._choices: dict[object, tuple[int, dict[str, Shape]]] = {}  # A batch's profile and padded shapes.
+        self._last: Binding | None = None
 
     def run(self, inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
         plan = self._open()
-        arrays = conform(inputs, plan.io.inputs, plan.served)
-        if not plan.padding:
-            return self._run(plan, arrays)
-        return plan.padding.cut(self._run(plan, plan.padding.padded(arrays, plan.profiles)), arrays)
-
-    def _run(self, plan: LoadedPlan, inputs: Mapping[str, Array]) -> dict[str, Array]:
-        cu = cuda.driver()
-        stream = self._stream.handle
-        arrays = {name: np.asarray(array, order="C") for name, array in inputs.items()}
-        with self._lock, plan.context:
-            self._prepare(plan, arrays)
-            outputs = {}
-            try:
-                for name, array in arrays.items():
-                    if name not in plan.on_host:
-                        self._buffers[name].upload(array, stream)
-                self._launch(self._stream.address)
-                for name in plan.io.outputs:
-                    outputs[name] = host = self._buffers[name].host_array()
-                    cuda.check(cu.cuMemcpyDtoHAsync(host.ctypes.data, self._buffers[name].address, host.nbytes, stream))
-            finally:
-                status = cu.cuStreamSynchronize(stream)  # On every path: the copies use memory that is about to go.
-            cuda.check(status)
+        arrays = conform(inputs, plan.served_io.inputs, plan.served)
+        shapes = {name: array.shape for name, array in arrays.items()}
+        outputs = {}
+        with self._waited_for():
+            binding = self._uploaded(plan, arrays)
+            binding.context.launch(self._stream.address)
+            for name in plan.io.outputs:
+                buffer = binding.buffers[name]
+                outputs[name] = buffer.download(plan.padding.cut_shape(name, buffer.shape, shapes), self._stream.handle)
         return {name: _as_fp32(array, plan.io.outputs[name].dtype) for name, array in outputs.items()}
+
+    def run_on_device(self, inputs: Mapping[str, Memory], allocate: Callable[[str, Shape], int], stream: int) -> None:
+        """Queue a run between what is on the caller's stream now and what comes next.
+
+        The inputs have the plan's types and shapes. `allocate` gives the address for an output of a shape.
+        """
+        plan = self._open()
+        cu = cuda.driver()
+        own = self._stream.handle
+        shapes = {name: memory.shape for name, memory in inputs.items()}
+        with self.lock, plan.context:
+            self._order(stream, own)
+            try:
+                on_host = self._fetched(plan, inputs)
+                computed = plan.padding.computed_positions(on_host)
+                binding, padded = self._prepared(plan, plan.padding.shapes_of(shapes, computed), on_host)
+                for name in inputs.keys() - plan.on_host:
+                    binding.buffers[name].copy_from(inputs[name], own)
+                for name, array in indices_for(computed, padded).items():  # The driver has read it when this returns.
+                    cuda.check(
+                        cu.cuMemcpyHtoDAsync(binding.buffers[name].address, array.ctypes.data, array.nbytes, own)
+                    )
+                binding.context.launch(self._stream.address)
+                cut = {
+                    name: plan.padding.cut_shape(name, binding.buffers[name].shape, shapes) for name in plan.io.outputs
+                }
+                outputs = {name: Memory(allocate(name, shape), shape) for name, shape in cut.items()}
+                self._order(stream, own)  # An allocator may lend memory that the caller's stream is still using.
+                for name, memory in outputs.items():
+                    binding.buffers[name].copy_to(memory, own)
+            finally:
+                self._order(own, stream)
+
+    def _order(self, earlier: Any, later: Any) -> None:
+        cu = cuda.driver()
+        cuda.check(cu.cuEventRecord(self._event.handle, earlier))
+        cuda.check(cu.cuStreamWaitEvent(later, self._event.handle, 0))
+
+    def _fetched(self, plan: LoadedPlan, inputs: Mapping[str, Memory]) -> dict[str, Array]:
+        """The inputs whose values decide a profile or a shape, which the host has to wait for."""
+        cu = cuda.driver()
+        arrays = {}
+        for name in {*plan.on_host, *([plan.padding.skipping.mask] if plan.padding.skipping else [])}:
+            arrays[name] = array = np.empty(inputs[name].shape, numpy_dtype(plan.io.inputs[name].dtype))
+            cuda.check(cu.cuMemcpyDtoHAsync(array.ctypes.data, inputs[name].address, array.nbytes, self._stream.handle))
+            cuda.check(cu.cuStreamSynchronize(self._stream.handle))
+        return arrays
+
+    def stage(self, inputs: Mapping[str, ArrayLike]) -> None:
+        """Put a batch on the GPU for `gpu_milliseconds`."""
+        plan = self._open()
+        with self._waited_for():
+            self._uploaded(plan, conform(inputs, plan.served_io.inputs, plan.served))
 
     def gpu_milliseconds(self, count: int) -> list[float]:
         """Run the last inputs again and again, with no copies, each time between two CUDA events."""
@@ -66,97 +110,105 @@ class Runner(Execution):
         cu = cuda.driver()
         stream = self._stream.handle
         times = []
-        with self._lock, plan.context, cuda.event(plan.context) as start, cuda.event(plan.context) as end:
+        with self.lock, plan.context, cuda.event(plan.context) as start, cuda.event(plan.context) as end:
             for _ in range(count):
                 cuda.check(cu.cuEventRecord(start, stream))
-                self._launch(self._stream.address)
+                self._last_context().launch(self._stream.address)
                 cuda.check(cu.cuEventRecord(end, stream))
                 cuda.check(cu.cuEventSynchronize(end))
                 times.append(cuda.check(cu.cuEventElapsedTime(start, end)))
         return times
 
     def report_kernels_to(self, profiler: Any) -> None:
-        """A trt.IProfiler. It hears nothing from inside a CUDA graph."""
-        self._context.profiler = profiler
+        """A trt.IProfiler, for the last inputs. It hears nothing from inside a CUDA graph."""
+        self._last_context().raw.profiler = profiler
 
     def describe_kernels(self) -> str:
-        """TensorRT's own JSON, for the present shapes."""
+        """TensorRT's own JSON, for the last inputs."""
         plan = self._open()
         with plan.context, plan.log.ignored():
             inspector = plan.engine.create_engine_inspector()
-            inspector.execution_context = self._context
+            inspector.execution_context = self._last_context().raw
             return str(inspector.get_engine_information(plan.trt.LayerInformationFormat.JSON))
 
     def device_bytes(self) -> int:
         """Weights, TensorRT's scratch memory for the largest shape, and the I/O buffers."""
         plan = self._open()
         weights = plan.engine.get_engine_stat(plan.trt.EngineStat.TOTAL_WEIGHTS_SIZE)
-        return (
-            max(weights, 0) + plan.engine.device_memory_size_v2 + sum(buffer.size for buffer in self._buffers.values())
-        )
+        buffers = sum(buffer.size for binding in self._bindings.values() for buffer in binding.buffers.values())
+        return max(weights, 0) + plan.engine.device_memory_size_v2 + buffers
 
-    def _launch(self, stream: int) -> None:
-        plan = self._open()
-        self._launches += 1
-        # The first launch with new shapes may do work that cannot be captured.
-        if self._launches == 2 and self._captures and not (self._kernels or self._allocator):
-            with plan.log.ignored():
-                self._graph = capture(plan.context, self._stream, lambda: self._context.execute_async_v3(stream))
-        if self._graph:
-            cuda.check(cuda.driver().cuGraphLaunch(self._graph.handle, stream))
-        else:
-            super()._launch(stream)
+    @contextmanager
+    def _waited_for(self) -> Iterator[None]:
+        """Have the GPU to oneself, and wait for the stream on every path: its copies use memory that is about to go."""
+        with self.lock, self._open().context:
+            try:
+                yield
+            finally:
+                status = cuda.driver().cuStreamSynchronize(self._stream.handle)
+            cuda.check(status)
 
-    def _prepare(self, plan: LoadedPlan, arrays: Mapping[str, Array]) -> None:
-        signature: list[object] = [
-            array.tolist() if name in plan.on_host else array.shape for name, array in arrays.items()
-        ]
-        if signature == self._prepared_for:
-            return
-        self._prepared_for = None
-        self._graph = None
-        self._launches = 0
-        if plan.profiles[1:]:
-            if not self._context.set_optimization_profile_async(plan.profile_for(arrays), self._stream.address):
-                raise plan.failure("change to another profile")
-            self._addresses.clear()
-        self._host_inputs = {name: arrays[name].copy() for name in plan.on_host}
-        self._bind({name: array.ctypes.data for name, array in self._host_inputs.items()})
-        shapes = {name: array.shape for name, array in arrays.items()}
-        for name, shape in (shapes | self.set_input_shapes(shapes)).items():
-            if -1 in shape:
-                self._allocator = self._allocator or _output_allocator(plan.trt, self._buffers)
-                self._context.set_output_allocator(name, self._allocator)
-            elif name not in plan.on_host:
-                self._buffers[name].resize(shape)
-                self._bind({name: self._buffers[name].address})
-        self._prepared_for = signature
+    def _uploaded(self, plan: LoadedPlan, arrays: Mapping[str, Array]) -> Binding:
+        computed = plan.padding.computed_positions(arrays)
+        shapes = plan.padding.shapes_of({name: array.shape for name, array in arrays.items()}, computed)
+        binding, shapes = self._prepared(plan, shapes, arrays)
+        padded = {name: np.asarray(padded_to(array, shapes[name]), order="C") for name, array in arrays.items()}
+        padded |= indices_for(computed, shapes)
+        for name in padded.keys() - plan.on_host:
+            binding.buffers[name].upload(padded[name], self._stream.handle)
+        return binding
+
+    def _prepared(
+        self, plan: LoadedPlan, shapes: Mapping[str, Shape], arrays: Mapping[str, Array]
+    ) -> tuple[Binding, dict[str, Shape]]:
+        """The binding that serves a batch, and the shapes that it now takes. `arrays` has the host's inputs."""
+        values = {name: tuple(arrays[name].reshape(-1).tolist()) for name in plan.on_host}
+        key = (*shapes.items(), *values.items())
+        if key not in self._choices:
+            if len(self._choices) == _REMEMBERED_SHAPES:
+                self._choices.clear()
+            profile = plan.profile_for(shapes, values)
+            self._choices[key] = profile, plan.padding.padded_shapes(shapes, plan.profiles[profile])
+        profile, padded = self._choices[key]
+        self._last = self._binding(plan, profile)
+        self._last.prepare(padded, values)
+        return self._last, padded
+
+    def _binding(self, plan: LoadedPlan, profile: int) -> Binding:
+        if profile not in self._bindings:
+            context = ProfileContext(plan, profile, captures=self._captures, scratch=self._scratch)
+            self._bindings[profile] = Binding(plan, context, self._state)
+        return self._bindings[profile]
+
+    def _last_context(self) -> ProfileContext:
+        assert self._last, "a batch must have been run or staged"
+        return self._last.context
+
+    def _open(self) -> LoadedPlan:
+        if self._plan is None:
+            raise InputError("this engine is closed")
+        return self._plan
 
     def close(self) -> None:
-        with self._lock:
-            self._graph = None
-            super().close()
-            for buffer in self._buffers.values():
-                buffer.close()
-            self._stream.close()
+        with self.lock:
+            if self._plan is None:
+                return
+            with self._plan.context:
+                cuda.driver().cuStreamSynchronize(self._stream.handle)
+                for binding in self._bindings.values():
+                    binding.close()
+            for resource in filter(None, (self._scratch, self._event, self._stream)):
+                resource.close()
+            self._bindings = {}
+            self._plan = self._last = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
 
 def _as_fp32(array: Array, dtype: str) -> Array:
     """Another tool's plan may have narrow outputs."""
     return array.astype(np.float32, copy=False) if is_float(dtype) else array
-
-
-def _output_allocator(trt: Any, buffers: Mapping[str, Buffer]) -> Any:
-    """An allocator for outputs whose size depends on the data."""
-
-    class Allocator(trt.IOutputAllocator):  # type: ignore[misc]
-        def reallocate_output(self, name: str, memory: int, size: int, alignment: int) -> int:
-            return buffers[name].reserve(size)
-
-        def reallocate_output_async(self, name: str, memory: int, size: int, alignment: int, stream: int) -> int:
-            return buffers[name].reserve(size)
-
-        def notify_shape(self, name: str, shape: Any) -> None:
-            buffers[name].resize(tuple(shape))
-
-    return Allocator()

@@ -6,7 +6,7 @@ import numpy as np
 
 from tensoracle_cli.declaration import BuilderSettings
 from tensoracle_cli.engine.building import BuilderOptions, build_plan
-from tensoracle_cli.engine.execution import LoadedPlan
+from tensoracle_cli.engine.loading import LoadedPlan
 from tensoracle_cli.engine.runner import Runner
 from tensoracle_cli.engine.target import Target
 from tensoracle_cli.errors import UnsupportedError

@@ -142,6 +142,8 @@ class Judge:
     def _fp32_engine(self) -> Outputs | None:
         if not self._on_gpu or self._is_sparing or self._fp32.is_as_written or self._is_too_large:
             return None
+        if self._fp32.plain.padding or self._fp32.graph.is_step:  # The reference has no padding of ours, and no steps.
+            return None
         try:
             with self._part(FP32):
                 outputs = self._run_engine(self._fp32.plain)

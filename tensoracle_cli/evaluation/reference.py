@@ -83,7 +83,7 @@ class Fp32Reference:
 
     @property
     def is_generated(self) -> bool:
-        return not self.samples and bool(self.plain.graph.inputs)
+        return not self.samples and bool(self.graph.io.inputs)
 
     @property
     def numbers(self) -> Sequence[int]:
@@ -99,7 +99,7 @@ class Fp32Reference:
     def outputs(self) -> Outputs:
         """The oracle's fp32 outputs. Each sample's are computed once, unless the cache has them."""
         if lacking := self.lacking_in(self.store):
-            work = self._work("reference", sorted(self.graph.dimension_names.items()))
+            work = self.work("reference", sorted(self.graph.dimension_names.items()))
             digests = dict(zip(lacking.numbers, lacking.digests, strict=True))
             for number, digest in progress.counted("samples", digests.items(), len(digests), has_bar=False):
                 if item := work.load(digest):
@@ -123,7 +123,7 @@ class Fp32Reference:
 
     def variant(self, config: BuildConfig) -> Variant:
         """The variant for a config, fit to be compared with this reference."""
-        if config.precision in (None, FP32, self.plain.precision):
+        if config.precision in (None, FP32, self.plain.precision) and config.sizing == self.config.sizing:
             return self.plain
         variant = self.model.at(config)
         if variant.definition is not self.plain.definition:  # It is from another run of the recipe.
@@ -134,12 +134,11 @@ class Fp32Reference:
         return self.plans.obtain(request_for_variant(self.model, variant), load=load)
 
     def batches(self) -> Iterator[dict[str, Array]]:
-        shapes = self.plain.shapes
         for index, batch in enumerate(
-            self.samples.or_generated(self.plain.graph.io, shapes.profile, self.config.values)
+            self.samples.or_generated(self.graph.io, self.plain.shapes.profile, self.config.values)
         ):
             try:
-                shapes.require_served(batch)
+                self.plain.require_served(batch)
             except InputError as error:
                 raise self._named(error, index) from None
             yield batch
@@ -156,12 +155,12 @@ class Fp32Reference:
 
     def observer(self, mask: str | None) -> Observer:
         def work(kind: str) -> Work:
-            return self._work(kind, fingerprint.of_names(self.graph), self.digests, mask)
+            return self.work(kind, fingerprint.of_names(self.graph), self.digests, mask)
 
         is_ours = mask is not None and mask == self.samples.padding  # It need not fit any matmul.
         return Observer(self.graph, self.batches, self.samples.names, mask, self.listener, self.backend, work, is_ours)
 
-    def _work(self, kind: str, *shaping: object) -> Work:
+    def work(self, kind: str, *shaping: object) -> Work:
         """The cached work of one kind on this graph and backend. `shaping` has whatever else it depends on."""
         definition = self.plain.definition
         identity = [definition.digest, definition.is_as_written, self.backend.identity, *shaping]
@@ -213,7 +212,9 @@ class Fp32Reference:
 
         def mask(index: int, name: str) -> Array:
             return (
-                next(self.batches())[name] if self.is_generated else self.samples.load(index, name, self.graph.inputs)
+                next(self.batches())[name]
+                if self.is_generated
+                else self.samples.load(index, name, self.graph.io.inputs)
             )
 
         def arrays(index: int) -> dict[str, Array]:
@@ -227,19 +228,19 @@ class Fp32Reference:
 
     def shares_axes(self, mask: str, output: str) -> bool | None:
         """Whether an output's leading axes are those of the input `mask`. None where the graph does not tell."""
-        if output not in self.graph.outputs:
+        if output not in self.graph.io.outputs:
             return None
         axes = self.plain.definition.axes
         return axes.are_positions_of(self.graph.inputs[mask], axes.of(self.graph.outputs[output]))
 
     def require_mask(self, name: str | None) -> None:
-        if name is not None and name not in self.graph.inputs:
+        if name is not None and name not in self.graph.io.inputs:
             raise InputError(
-                f"the mask {name!r} is not an input", hint=f"The inputs are: {listing(self.graph.inputs)}."
+                f"the mask {name!r} is not an input", hint=f"The inputs are: {listing(self.graph.io.inputs)}."
             )
 
     def require_usable(self, limits: Limits) -> None:
-        limits.named_outputs(self.graph.outputs)
+        limits.named_outputs(self.graph.io.outputs)
         for name in limits.masks:
             self.require_mask(name)
         if accuracy_drop.METRIC.name in limits.tasks.names and not self.samples.label_name:
@@ -276,10 +277,10 @@ class Fp32Reference:
         for file in files:
             if not file.tensors:
                 raise InputError(f"{file.path} contains no arrays")
-        readable = [file.without_unreadable(self.graph.outputs) for file in files]
+        readable = [file.without_unreadable(self.graph.io.outputs) for file in files]
         for warning in filter(None, (file.unreadable for file in files)):
             self.listener.warn(warning)
-        return [file.named("output", self.graph.outputs) for file in readable]
+        return [file.named("output", self.graph.io.outputs) for file in readable]
 
     def _reference_files(self, folder: Path) -> list[Path]:
         if not folder.is_dir():

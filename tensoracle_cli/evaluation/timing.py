@@ -1,16 +1,18 @@
 """Timing a plan on the GPU."""
 
+import statistics
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from tensoracle_cli.arrays import Array
-from tensoracle_cli.engine.execution import LoadedPlan
+from tensoracle_cli.engine.loading import LoadedPlan
 from tensoracle_cli.engine.profiling import Kernel, profile
 from tensoracle_cli.engine.runner import Runner
+from tensoracle_cli.engine.stepping import runner_for
 from tensoracle_cli.engine.target import Target
 from tensoracle_cli.plans.cached import Built
 from tensoracle_cli.plans.engines import load_plan, running
@@ -20,6 +22,7 @@ _PROFILED_RUNS = 10
 _ROUND_MILLISECONDS = 100
 _FEWEST_RUNS = 3
 _MOST_RUNS = 100
+_RUNS_TO_CAPTURE = 2
 
 
 @dataclass(frozen=True)
@@ -27,56 +30,85 @@ class Timing:
     median_ms: float
     p90_ms: float
     p99_ms: float
+    mean_ms: float
 
     @classmethod
     def of(cls, milliseconds: Sequence[float]) -> "Timing":
-        return cls(*np.percentile(milliseconds, [50, 90, 99]).tolist())
+        median, p90, p99 = np.percentile(milliseconds, [50, 90, 99]).tolist()
+        return cls(median, p90, p99, statistics.fmean(milliseconds))
+
+
+Batch = Mapping[str, Array]
+
+
+def traffic_of(batches: Callable[[], Iterable[Batch]], most: int) -> list[Batch]:
+    """The batches to time on, from the smallest to the largest. Past `most`, they are evenly spread over the sizes."""
+    sizes = [sum(array.size for array in batch.values()) for batch in batches()]
+    order = np.argsort(sizes, kind="stable")
+    chosen = order[np.linspace(len(order) - 1, 0, min(most, len(order))).round().astype(int)[::-1]].tolist()
+    found = {index: batch for index, batch in enumerate(batches()) if index in chosen}
+    return [found[index] for index in chosen]
 
 
 class Timer:
-    """Times one plan on one batch."""
+    """Times one plan on some batches. For a step of generation, a GPU time is that of one token."""
 
-    def __init__(self, runner: Runner, plan: LoadedPlan, inputs: Mapping[str, Array]) -> None:
+    def __init__(self, runner: Runner, plan: LoadedPlan, batches: Sequence[Batch]) -> None:
         self.runner = runner
-        self.outputs = runner.run(inputs)
-        self._plan = plan
-        self._inputs = inputs
+        self.plan = plan
+        self.batches = batches
 
-    def gpu_milliseconds(self, warmup: int, iterations: int) -> list[float]:
-        """The time of each inference between two CUDA events, with no copies."""
-        self.runner.run(self._inputs)  # It may have run another batch since.
-        return self.runner.gpu_milliseconds(warmup + iterations)[warmup:]
+    def gpu_milliseconds(self, warmup: int, iterations: int) -> list[list[float]]:
+        """For each batch, its share of the inferences: each one's time between two CUDA events, with no copies."""
+        warmup, iterations = self._shares(warmup, iterations)
+        times = []
+        for batch in self.batches:
+            self.runner.stage(batch)
+            times.append(self.runner.gpu_milliseconds(warmup + iterations)[warmup:])
+        return times
 
     def host_milliseconds(self, warmup: int, iterations: int) -> list[float]:
-        """The time of each inference from NumPy arrays to NumPy arrays."""
+        """The time of each inference from NumPy arrays to NumPy arrays. The batches take turns, as traffic does."""
+        warmup, iterations = self._shares(warmup, iterations)
         times = []
-        for _ in range(warmup + iterations):
+        for batch in [*self.batches] * (warmup + iterations):
             start = time.perf_counter()
-            self.runner.run(self._inputs)
+            self.runner.run(batch)
             times.append(1e3 * (time.perf_counter() - start))
-        return times[warmup:]
+        return times[warmup * len(self.batches) :]
+
+    def _shares(self, warmup: int, iterations: int) -> tuple[int, int]:
+        """Each batch's part of them. After another batch, its first two runs make its CUDA graph."""
+        count = len(self.batches)
+        return max(warmup // count, _RUNS_TO_CAPTURE if count > 1 else 0), -(-iterations // count)
 
     def kernels(self) -> list[Kernel]:
-        """The time of each kernel, with the user's layers that it came from."""
-        found = profile(self._plan, self._inputs, _PROFILED_RUNS)
+        """The time of each kernel on the middle batch, with the user's layers that it came from."""
+        found = profile(self.plan, self.batches[len(self.batches) // 2], _PROFILED_RUNS)
         return [replace(kernel, layers=list(dict.fromkeys(map(owner, kernel.layers)))) for kernel in found]
 
 
-def median_in_turns(timers: Sequence[Timer], rounds: int) -> list[float]:
-    """Each plan's median GPU time. In each round every plan has a warm-up, and then runs for a tenth of a second."""
+def times_in_turns(timers: Sequence[Timer], rounds: int) -> list[list[float]]:
+    """Each plan's GPU time in each round: the mean over the batches of each one's median.
+
+    In a round every plan has a warm-up, and then runs for a tenth of a second.
+    """
+    runs = []
+    for timer in timers:
+        once = min(map(min, timer.gpu_milliseconds(_RUNS_TO_CAPTURE, 1)))
+        fewest = _FEWEST_RUNS * len(timer.batches)
+        runs.append(max(fewest, min(_MOST_RUNS, int(_ROUND_MILLISECONDS / max(once, 1e-3)))))
     times: list[list[float]] = [[] for _ in timers]
     for _ in range(rounds):
-        for timer, found in zip(timers, times, strict=True):
-            once = min(timer.gpu_milliseconds(0, _FEWEST_RUNS))
-            runs = int(np.clip(_ROUND_MILLISECONDS / max(once, 1e-3), _FEWEST_RUNS, _MOST_RUNS))
-            found += timer.gpu_milliseconds(runs // 4, runs)
-    return [Timing.of(found).median_ms for found in times]
+        for timer, count, found in zip(timers, runs, times, strict=True):
+            found.append(statistics.fmean(map(statistics.median, timer.gpu_milliseconds(count // 4, count))))
+    return times
 
 
 @contextmanager
-def timer_for(built: Built, target: Target, inputs: Mapping[str, Array]) -> Iterator[Timer]:
+def timer_for(built: Built, target: Target, batches: Sequence[Batch]) -> Iterator[Timer]:
     """Put a plan on the GPU for the length of the block. It must have been obtained with its bytes."""
     assert built.entry.content is not None
     plan = load_plan(built.entry.content, target, built.entry.folder, built.remote, built.entry.manifest)
-    with running(built.entry.manifest.precision), Runner(plan) as runner:
-        yield Timer(runner, plan, inputs)
+    with running(built.entry.manifest.precision), runner_for(plan) as runner:
+        yield Timer(runner, plan, batches)

@@ -9,7 +9,7 @@ from tensoracle_cli.hub.settings import CONFIG
 from tensoracle_cli.process import progress
 
 PREFIX = "hf:"
-_SMALL_FILES = (
+SMALL_FILES = (
     *("modules.json", "config_sentence_transformers.json", "sentence_bert_config.json", "[0-9]_*/config.json"),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja"),
     *("vocab.txt", "vocab.json", "merges.txt", "bpe.codes", "*.model"),
@@ -44,7 +44,7 @@ def download(name: str, revision: str | None, *, with_weights: bool) -> Path:
         except Exception as error:  # Those of its HTTP library come through as they are.
             raise _explained(error, name, revision) from error
         # The weights come last, so that a folder that has them is whole.
-        patterns = (*_SMALL_FILES, *_WEIGHTS) if with_weights else _SMALL_FILES
+        patterns = (*SMALL_FILES, *_WEIGHTS) if with_weights else SMALL_FILES
         wanted = [file for each in patterns for file in files or () if PurePosixPath("/", file).match(f"/{each}")]
         for file in (file for file in wanted if not (folder / file).exists()):
             try:

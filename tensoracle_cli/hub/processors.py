@@ -1,5 +1,7 @@
 """A checkpoint's tokenizer or image processor. Loading one imports transformers, and runs no code of its own."""
 
+import os
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +13,23 @@ _LOCAL = {"trust_remote_code": False, "local_files_only": True}
 _HINT = "Name a checkpoint that has one with --processor NAME, or a folder."
 
 
+def do_without_torch() -> None:
+    """For a child process that only prepares data. transformers would import PyTorch, and warn if it cannot."""
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    os.environ |= {"TRANSFORMERS_VERBOSITY": "error", "TRANSFORMERS_NO_ADVISORY_WARNINGS": "1"}
+
+
+def has_tokenizer(folder: Path) -> bool:
+    """With no vocabulary, transformers would make a tokenizer to which every word is unknown."""
+    has_vocabulary = any(next(folder.glob(name), None) for name in _VOCABULARIES)
+    reads_bytes = read_settings(folder / "tokenizer_config.json").get("tokenizer_class") == "ByT5Tokenizer"
+    return has_vocabulary or reads_bytes
+
+
 def load_tokenizer(folder: Path) -> Any:
     from transformers import AutoTokenizer
 
-    # With no vocabulary, transformers makes a tokenizer to which every word is unknown.
-    has_vocabulary = any(next(folder.glob(name), None) for name in _VOCABULARIES)
-    reads_bytes = read_settings(folder / "tokenizer_config.json").get("tokenizer_class") == "ByT5Tokenizer"
-    if not (has_vocabulary or reads_bytes):
+    if not has_tokenizer(folder):
         raise InputError(f"{folder} has no tokenizer", hint=_HINT)
     try:
         return AutoTokenizer.from_pretrained(folder, **_LOCAL)

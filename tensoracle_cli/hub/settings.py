@@ -9,6 +9,8 @@ from tensoracle_cli.errors import InputError
 from tensoracle_cli.files import read_text
 
 CONFIG = "config.json"
+OWN = "tensoracle.json"  # In a copy of a processor: how it was used for the samples.
+OWN_FORMAT = 1
 USUAL_BATCH_SIZE = 8
 USUAL_MAX_LENGTH = 512
 _USUAL_LENGTH = 128
@@ -39,8 +41,17 @@ def label_numbers(folder: Path) -> dict[str, int]:
     return {str(name): int(number) for number, name in names.items()}
 
 
+def own_settings(folder: Path) -> dict[str, Any]:
+    found = read_settings(folder / OWN)
+    if found and found.get("format") != OWN_FORMAT:
+        raise InputError(f"{folder / OWN} does not have format {OWN_FORMAT}", hint="Upgrade tensoracle.")
+    return found
+
+
 def usual_length(folder: Path) -> int:
     """The most tokens that a text keeps, unless the user says otherwise."""
+    if isinstance(length := own_settings(folder).get("max_length"), int):
+        return length
     config = read_settings(folder / CONFIG)
     stated = [
         read_settings(folder / "sentence_bert_config.json").get("max_seq_length"),

@@ -8,7 +8,9 @@ from typing import Any
 from tensoracle_cli.declaration import EngineIO, TensorSpec
 from tensoracle_cli.dtypes import DTYPE, LARGEST
 from tensoracle_cli.errors import InputError, Origin
+from tensoracle_cli.ir import steps
 from tensoracle_cli.ir.operators import EFFECTS, FUNCTIONS, RESHAPES, SCOPE_ENTRIES, Op, Operator
+from tensoracle_cli.ir.skipping import POSITIONS, ROWS, Skipping
 
 
 @dataclass(frozen=True)
@@ -80,6 +82,8 @@ class Graph:
     outputs: Mapping[str, int]
     dimension_names: Mapping[tuple[str, int], str] = field(default_factory=dict)  # (input, axis) -> name
     numbers_used: int = 0  # By this graph and those that it was made from, so that none is ever given to another value.
+    skipping: Skipping | None = None  # Where its row-wise layers run on the real tokens alone.
+    is_step: bool = False  # It is one step of generation, and has the names in `steps`.
 
     @cached_property
     def as_added(self) -> list[Node]:
@@ -153,8 +157,24 @@ class Graph:
     def has_control_flow(self) -> bool:
         return any(node.scope is not None for node in self.nodes)
 
-    @property
+    @cached_property
+    def state(self) -> dict[str, str]:
+        """The inputs that stay on the device between steps, each with the output that takes its place."""
+        return steps.state_pairs(self.inputs, self.outputs) if self.is_step else {}
+
+    @cached_property
     def io(self) -> EngineIO:
+        """The inputs that the user gives and the outputs that they get. The runner sees to any others."""
+        whole = self.whole_io
+        added_inputs = {*self.state, steps.START} if self.is_step else {POSITIONS, ROWS} if self.skipping else set()
+        added_outputs = {*self.state.values(), steps.NEXT_TOKEN} if self.is_step else set()
+        return EngineIO(
+            {name: spec for name, spec in whole.inputs.items() if name not in added_inputs},
+            {name: spec for name, spec in whole.outputs.items() if name not in added_outputs},
+        )
+
+    @property
+    def whole_io(self) -> EngineIO:
         inputs, outputs = (
             {name: TensorSpec(self.tensors[tensor].dtype, self.tensors[tensor].shape) for name, tensor in side.items()}
             for side in (self.inputs, self.outputs)

@@ -21,8 +21,11 @@ PROJECTIONS = Lowering("projections", ("joined", "separate"))
 GELU = Lowering("gelu", ("polynomial", "erf"))
 STEM = Lowering("stem", ("blocks", "plain"))
 GATHERS = Lowering("gathers", ("slices", "plain"))
+ROWS = Lowering("rows", ("kept", "flat"))
+SOFTMAX = Lowering("softmax", ("auto", "layer", "written"))
+DEPTHWISE = Lowering("depthwise", ("plain", "groups"))
 
-LOWERINGS = {each.name: each for each in (ATTENTION, PROJECTIONS, GELU, STEM, GATHERS)}
+LOWERINGS = {each.name: each for each in (ATTENTION, PROJECTIONS, GELU, STEM, GATHERS, ROWS, SOFTMAX, DEPTHWISE)}
 
 
 def checked_lowerings(given: Lowerings) -> dict[str, str]:

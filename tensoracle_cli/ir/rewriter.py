@@ -24,6 +24,7 @@ class Rewriter:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.tensors = dict(graph.tensors)
+        self.inputs = dict(graph.inputs)
         self.outputs = dict(graph.outputs)
         self._changed: dict[Node, Node] = {}
         self._added: dict[int, Node] = {}  # By the tensor that each makes.
@@ -63,6 +64,13 @@ class Rewriter:
         )
         return number
 
+    def add_input(self, name: str, about: TensorInfo) -> int:
+        number = self._next
+        self._next = self._next + 1
+        self.tensors[number] = about
+        self.inputs[name] = number
+        return number
+
     def add_output(self, first: int, made: TensorInfo) -> int:
         """A further result of the layer that was just added."""
         number = self._next
@@ -85,14 +93,20 @@ class Rewriter:
         """Let the layer that was just added to make `result` take this layer's place, its name and its readers."""
         self._changed[node] = replace(self._added.pop(result), **{"name": node.name, **changes}, outputs=node.outputs)
 
+    def give_result_of(self, node: Node, result: int) -> None:
+        """As `substitute`, but the new layer keeps its own name, since `repeat` has taken this one's."""
+        self.substitute(node, result, name=self._added[result].name)
+
     def finish(self) -> Graph:
-        if not self._changed and not self._added:
+        if not self._changed and not self._added and self.inputs == self.graph.inputs:
             return self.graph
         kept = (self._changed.get(node, node) for node in self.graph.nodes)
         nodes = live_nodes([*kept, *self._added.values()], self.outputs.values())
-        live = [*self.graph.inputs.values(), *(tensor for node in nodes for tensor in node.outputs)]
+        live = [*self.inputs.values(), *(tensor for node in nodes for tensor in node.outputs)]
         tensors = {tensor: self.tensors[tensor] for tensor in live}
-        return replace(self.graph, nodes=nodes, tensors=tensors, outputs=self.outputs, numbers_used=self._next)
+        return replace(
+            self.graph, nodes=nodes, tensors=tensors, inputs=self.inputs, outputs=self.outputs, numbers_used=self._next
+        )
 
 
 class Builder:

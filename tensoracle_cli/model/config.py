@@ -25,6 +25,8 @@ class BuildConfig:
     axes: Mapping[str, AxisRanges] = field(default_factory=dict)  # By an axis's name. These win over `shapes`.
     default_axes: Mapping[str, AxisRanges] = field(default_factory=dict)  # These give way to `shapes`.
     pad: tuple[str, ...] = ()  # The axes that the runner may fill up with zeros.
+    skip_padding: str | None = None  # The mask whose padding the row-wise layers leave out.
+    context: int | None = None  # The positions in the KV cache, for a source that generates.
     values: Mapping[str, ValueRange] = field(default_factory=dict)
     builder: BuilderSettings | None = None  # None takes the source's own.
 
@@ -35,6 +37,11 @@ class BuildConfig:
     @property
     def keeps_layers(self) -> bool:
         return bool(self.keep or self.policy.path)
+
+    @property
+    def sizing(self) -> tuple[object, ...]:
+        """All that decides the profiles, and how a batch is made to fit them."""
+        return self.shapes, self.axes, self.default_axes, self.pad, self.skip_padding, self.context
 
     def at(self, precision: AnyPrecision | None) -> "BuildConfig":
         return replace(self, precision=precision)

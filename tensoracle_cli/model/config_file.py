@@ -36,6 +36,9 @@ _TYPES: dict[str, type] = {
     "shape": dict,
     "axis": dict,
     "pad": list,
+    "skip_padding": str,
+    "generate": bool,
+    "context": int,
     "lowering": dict,
     "values": dict,
     "set": dict,
@@ -90,6 +93,7 @@ def _setup_from(entries: Mapping[str, Any], folder: Path, source: Source) -> Set
         plugins=tuple(folder / name for name in entries.get("plugin", ())),
         task=entries.get("task"),
         revision=entries.get("revision"),
+        generates=entries.get("generate", False),
     )
     config = BuildConfig(
         precision=parse_precision(entries["precision"]) if "precision" in entries else None,
@@ -100,6 +104,8 @@ def _setup_from(entries: Mapping[str, Any], folder: Path, source: Source) -> Set
         shapes={name: parse_input_shape(text) for name, text in _texts(entries, "shape").items()},
         axes={name: parse_axis_ranges(text) for name, text in _texts(entries, "axis").items()},
         pad=tuple(entries.get("pad", ())),
+        skip_padding=entries.get("skip_padding"),
+        context=entries.get("context"),
         lowerings=checked_lowerings(_texts(entries, "lowering")),
         values={name: parse_value_range(text) for name, text in _texts(entries, "values").items()},
         builder=BuilderSettings(optimization_level=entries["optimization_level"])
@@ -143,6 +149,9 @@ def config_text(source: Source, config: BuildConfig, folder: Path) -> str:
         "allow_untested_sm": source.allow_untested_sm,
         "plugin": list(map(name_of, source.plugins)),
         "pad": list(config.pad),
+        "skip_padding": config.skip_padding,
+        "generate": source.generates,
+        "context": config.context,
         "task": source.task,
         "revision": source.checkpoint and source.checkpoint.revision,
         "shape": {name: str(shape) for name, shape in config.shapes.items()},

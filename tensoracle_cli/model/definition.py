@@ -9,7 +9,7 @@ from tensoracle_cli.ir.operators import Op
 from tensoracle_cli.ir.products import products_of
 from tensoracle_cli.network import fingerprint
 from tensoracle_cli.network.readback import Readback
-from tensoracle_cli.network.writeback import write_back
+from tensoracle_cli.network.writeback import write_anew, write_back
 from tensoracle_cli.oracle.axes.tracing import Axes
 from tensoracle_cli.oracle.rewrites import widened
 from tensoracle_cli.quantization.provenance import made_for_digests
@@ -77,6 +77,8 @@ class Definition:
     def network_for(self, graph: Graph) -> Readback:
         """A real network for a Graph that the passes made from this one."""
         network = self.unchanged_network()
+        if graph.is_step:
+            return write_anew(network, graph)
         network.label_layers()
         if graph is self.graph:
             return network

@@ -1,20 +1,25 @@
 """A source that is opened once, and gives its variant for any BuildConfig."""
 
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from tensoracle_cli.cache import digest
+from tensoracle_cli.declaration import ValueRange
 from tensoracle_cli.engine.profiles import Padding
 from tensoracle_cli.engine.target import Target
 from tensoracle_cli.errors import AsymmetricError, TensoracleError
 from tensoracle_cli.ir.precision import FP32, AnyPrecision, Float
 from tensoracle_cli.ir.products import products_of
+from tensoracle_cli.ir.skipping import Skipping
+from tensoracle_cli.model.added_shapes import shapes_for
 from tensoracle_cli.model.config import BuildConfig
 from tensoracle_cli.model.definition import Definition
-from tensoracle_cli.model.padding_proof import proved_padding
-from tensoracle_cli.model.shapes import require_shape_inputs, resolve_shapes
+from tensoracle_cli.model.proofs.padding import proved_padding
+from tensoracle_cli.model.proofs.skipping import proved_skipping
+from tensoracle_cli.model.shapes import Shapes, require_shape_inputs
 from tensoracle_cli.model.variant import Variant, make_variant
 from tensoracle_cli.quantization import audit
 from tensoracle_cli.quantization.formats import PASS_DEFAULT
@@ -22,8 +27,9 @@ from tensoracle_cli.quantization.scales import Scales
 from tensoracle_cli.quantization.shares import Counts, Shares, counted_by_running, counted_from_shapes, shares
 from tensoracle_cli.samples.samples import Samples
 from tensoracle_cli.sources.kinds import kind_of
-from tensoracle_cli.sources.reader import ReadOptions
+from tensoracle_cli.sources.reader import ReadOptions, SourceNetwork
 from tensoracle_cli.sources.source import Source
+from tensoracle_cli.sources.steps import as_step
 from tensoracle_cli.tensors.weights import Weights
 
 
@@ -39,24 +45,35 @@ class LoadedModel:
         self._definitions: dict[tuple[bool, str], Definition] = {}
         self._multiplications: dict[tuple[Definition, str], Counts] = {}
         self._paddings: dict[tuple[Definition, str], Padding] = {}
+        self._skippings: dict[tuple[Definition, str], Skipping] = {}
         self._reader = kind_of(source).open(source, self._tensors_with(()), target.load())
 
     def at(self, config: BuildConfig, *, need_shapes: bool = True) -> Variant:
         tensors = self._tensors_with(config.scales)
         definition = self._definition(config, widened=self.widens(config))
-        declared = definition.declaration.inputs
-        shapes = resolve_shapes(definition.graph, config, declared, definition.traced_axes, self.samples)
-        if need_shapes:
+        shapes = shapes_for(definition, config, self.samples)
+        if need_shapes or config.skip_padding:
             shapes.require_all(definition.graph)
         ranges = {name: each for name, each in config.values.items() if name not in definition.fixed_inputs}
         require_shape_inputs(ranges, definition.graph, definition.shape_inputs)
         variant = make_variant(definition, config, shapes, Scales(tensors, lambda: definition.made_for))
-        if not shapes.padded or shapes.unknown:
-            return variant
-        key = (definition, str([shapes.padded, shapes.profiles]))
-        if key not in self._paddings:
-            self._paddings[key] = proved_padding(definition.fp32_graph, shapes, ranges)
-        return replace(variant, padding=self._paddings[key])
+        return replace(variant, padding=self._padding(definition, shapes, config.skip_padding, ranges))
+
+    def _padding(
+        self, definition: Definition, shapes: Shapes, mask: str | None, values: Mapping[str, ValueRange]
+    ) -> Padding:
+        """What the runner may do to a batch. Each proof is made once."""
+        padding = Padding()
+        if shapes.padded and not shapes.unknown:
+            key = (definition, str([shapes.padded, [shapes.choices[place] for place in shapes.padded]]))
+            if key not in self._paddings:
+                self._paddings[key] = proved_padding(definition.fp32_graph, shapes, values)
+            padding = self._paddings[key]
+        if mask is None:
+            return padding
+        if (definition, mask) not in self._skippings:
+            self._skippings[definition, mask] = proved_skipping(definition.fp32_graph, mask, shapes, values)
+        return replace(padding, skipping=self._skippings[definition, mask])
 
     def offered(self) -> tuple[AnyPrecision, ...]:
         """The precisions to try where the user names none."""
@@ -100,8 +117,10 @@ class LoadedModel:
                 batches = self.samples.or_generated(graph.io, profile, variant.config.values)
                 return counted_by_running(graph, batches)
         if self.samples:
-            profile = {name: self.samples.span(name, graph.inputs) for name in profile}
+            profile = {name: self.samples.span(name, graph.io.inputs) for name in profile}
         optimum = {name: shape.opt for name, shape in profile.items()}
+        if graph.is_step:
+            optimum = {name: shape.opt for name, shape in variant.shapes.profiles[-1].items()}
         return counted_from_shapes(graph, variant.definition.unchanged_network().shapes_at(optimum))
 
     def _tensors_with(self, scales: tuple[Path, ...]) -> Weights:
@@ -113,13 +132,19 @@ class LoadedModel:
             self._stored[scales] = Weights([path.absolute() for path in (*self.source.weights, *scales)])
         return self._stored[scales]
 
+    def _read(self, options: ReadOptions) -> SourceNetwork:
+        network = self._reader.read(options)
+        return (
+            replace(network, graph=as_step(network.graph, self.source.path.name)) if self.source.generates else network
+        )
+
     def _definition(self, config: BuildConfig, *, widened: bool) -> Definition:
         """Read the source, unless that has been done. A recipe that takes the precision is kept only at fp32."""
         options = ReadOptions(config.precision or FP32, config.scales, widened, config.values)
         key = (widened, str(config.values))
         definition = self._definitions.get(key)
         if definition is None or (definition.is_typed_by_recipe and options.precision != FP32):
-            read = partial(self._reader.read, options)
+            read = partial(self._read, options)
             definition = Definition(self.source.path.name, read, lambda: self._reader.own_precisions() is not None)
             audit.require_fp32_edges(definition.graph)
         if not definition.is_typed_by_recipe or options.precision == FP32:

@@ -6,9 +6,8 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from tensoracle_cli.arrays import Array
 from tensoracle_cli.declaration import AxisRange, AxisRanges, InputShape, TracedAxis, ValueRange, format_shape, matching
-from tensoracle_cli.engine.profiles import Padding, Place, first_fitting
+from tensoracle_cli.engine.profiles import Padding, Place
 from tensoracle_cli.errors import InputError, listing
 from tensoracle_cli.ir.graph import Graph
 from tensoracle_cli.model.config import BuildConfig
@@ -22,6 +21,8 @@ class Shapes:
     profile: dict[str, InputShape] = field(default_factory=dict)  # It spans all that the plan serves.
     profiles: list[dict[str, InputShape]] = field(default_factory=list)  # The plan's own, the tightest first.
     padded: list[Place] = field(default_factory=list)  # The axes that the runner may fill up.
+    tokens: AxisRanges | None = None  # Where the plan skips padding, the counts of real positions that it takes.
+    context: int | None = None  # Where it is a step of generation, the positions in its KV cache.
     from_data: dict[str, str] = field(default_factory=dict)  # The samples' span, for each input that took from it.
     unknown: list[str] = field(default_factory=list)
     ranges: dict[Place, AxisRange] = field(default_factory=dict)  # The span of each axis that is known.
@@ -30,13 +31,7 @@ class Shapes:
 
     @property
     def is_one_range(self) -> bool:
-        return len(self.profiles) < 2 and not self.padded
-
-    def require_served(self, arrays: Mapping[str, Array]) -> None:
-        """A batch may lie between the profiles. The oracle would take it, and the plan would not."""
-        if len(self.profiles) > 1:
-            served = list(map(Padding(self.padded).taken_by, self.profiles))
-            first_fitting({name: array.shape for name, array in arrays.items()}, served)
+        return len(self.profiles) < 2 and not self.padded and not self.tokens
 
     def require_all(self, graph: Graph) -> None:
         for name in self.unknown:
@@ -123,8 +118,7 @@ def _shape_from(ranges: Sequence[AxisRange]) -> InputShape:
 def _profiles(graph: Graph, shapes: Shapes) -> list[dict[str, InputShape]]:
     """A profile for each combination of the axes' ranges. The runner takes the first that fits."""
     several = {axis_name(graph, place): each for place, each in sorted(shapes.choices.items()) if len(each) > 1}
-    if (count := math.prod(map(len, several.values()))) > MAX_PROFILES:
-        raise InputError(f"--axis would give {count:,} profiles, and the limit is {MAX_PROFILES}")
+    require_few_profiles(math.prod(map(len, several.values())))
     places = {name: [(name, at) for at in range(len(shape.min))] for name, shape in shapes.profile.items()}
     profiles = []
     for combination in itertools.product(*several.values()):
@@ -132,6 +126,11 @@ def _profiles(graph: Graph, shapes: Shapes) -> list[dict[str, InputShape]]:
         ranges = {place: chosen.get(axis_name(graph, place), each) for place, each in shapes.ranges.items()}
         profiles.append({name: _shape_from([ranges[place] for place in each]) for name, each in places.items()})
     return sorted(profiles, key=lambda profile: sum(math.prod(shape.max) for shape in profile.values()))
+
+
+def require_few_profiles(count: int) -> None:
+    if count > MAX_PROFILES:
+        raise InputError(f"--axis would give {count:,} profiles, and the limit is {MAX_PROFILES}")
 
 
 def _fixed_axes(graph: Graph) -> dict[Place, AxisRange]:

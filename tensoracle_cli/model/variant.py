@@ -1,12 +1,14 @@
 """A model under one BuildConfig. The engine, the oracle and the export all start from it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+from tensoracle_cli.arrays import Array
 from tensoracle_cli.declaration import BuilderSettings, Shape, format_shape
 from tensoracle_cli.engine.profiles import Padding
 from tensoracle_cli.errors import InputError, PrecisionUnavailableError, listing
+from tensoracle_cli.ir import steps
 from tensoracle_cli.ir.graph import Graph
 from tensoracle_cli.ir.precision import FP32, AnyPrecision, Precision
 from tensoracle_cli.model import memory_estimate
@@ -14,6 +16,8 @@ from tensoracle_cli.model.config import BuildConfig
 from tensoracle_cli.model.definition import Definition
 from tensoracle_cli.model.own_types import own_precision
 from tensoracle_cli.model.shapes import Shapes
+from tensoracle_cli.passes.cache_layers import with_cache_layers
+from tensoracle_cli.passes.skipped_padding import skip_padding
 from tensoracle_cli.quantization import audit
 from tensoracle_cli.quantization.formats import parse_precision, precision_names
 from tensoracle_cli.quantization.pipeline import decide, lower, prune
@@ -39,8 +43,25 @@ class Variant:
         return lower(self.placement) if self.placement else self.definition.graph
 
     @cached_property
-    def graph(self) -> Graph:
+    def with_own_inputs(self) -> Graph:
+        """The graph before any padding is skipped."""
         return prune(self.unpruned, self.placement) if self.placement else self.unpruned
+
+    @cached_property
+    def graph(self) -> Graph:
+        skipping = self.padding.skipping
+        return skip_padding(self.with_own_inputs, skipping) if skipping else self.with_own_inputs
+
+    def as_built(self) -> Graph:
+        """The graph that a plan or an export has. A step's cache then has its capacity, and its precision's float."""
+        if not self.graph.is_step:
+            return self.graph
+        past = next(iter(self.graph.state))
+        return with_cache_layers(self.graph, self.shapes.profiles[0][past].max[steps.CONTEXT_AXIS])
+
+    def require_served(self, arrays: Mapping[str, Array]) -> None:
+        if not self.shapes.is_one_range and not self.shapes.context:
+            self.padding.require_served(arrays, self.shapes.profiles)
 
     @property
     def warnings(self) -> list[str]:
@@ -58,7 +79,7 @@ class Variant:
     def require_runnable_optimum(self) -> None:
         """TensorRT refuses a profile whose optimal shapes do not go together, and says so only in a build."""
         for profile in self.shapes.profiles:
-            self._require_runnable({name: shape.opt for name, shape in profile.items()})
+            self._require_runnable({name: profile[name].opt for name in self.definition.graph.inputs})
 
     def _require_runnable(self, optimum: dict[str, Shape]) -> None:
         if problem := self.definition.unchanged_network().shape_problem(optimum):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensoracle_cli.arrays import numpy_dtype
-from tensoracle_cli.ir.graph import Node
+from tensoracle_cli.ir.graph import Graph, Node
 from tensoracle_cli.ir.operators import WEIGHT_ATTRIBUTES, Op
 from tensoracle_cli.network.attributes import read_attribute
 from tensoracle_cli.network.definition import Network
@@ -50,10 +50,15 @@ _CONSTRUCTORS: dict[Op, tuple[str, Callable[[_Call], Sequence[Any]]]] = {
         "add_attention_v2",
         lambda c: (*c.x[:3], c.mode("AttentionNormalizationOp", "norm_op"), c.mode("CausalMaskKind", "causal_kind")),
     ),
+    Op.ASSERTION: ("add_assertion", lambda c: (c.x[0], c.attrs["message"])),
     Op.CAST: ("add_cast", lambda c: (c.x[0], trt_dtype(c.dtype))),
     Op.CONCATENATION: ("add_concatenation", lambda c: (c.x,)),
     Op.CONSTANT: ("add_constant", lambda c: (c.attrs["shape"], c.weights("weights"))),
     Op.CONVOLUTION: ("add_convolution_nd", _Call.convolution),
+    Op.CUMULATIVE: (
+        "add_cumulative",
+        lambda c: (*c.x, c.mode("CumulativeOperation", "op"), c.attrs["exclusive"], c.attrs["reverse"]),
+    ),
     Op.DECONVOLUTION: ("add_deconvolution_nd", _Call.convolution),
     Op.DEQUANTIZE: ("add_dequantize", lambda c: (*c.x[:2], trt_dtype(c.dtype))),
     Op.DYNAMIC_QUANTIZE: (
@@ -65,6 +70,7 @@ _CONSTRUCTORS: dict[Op, tuple[str, Callable[[_Call], Sequence[Any]]]] = {
     Op.FILL: ("add_fill", lambda c: ((1,), c.mode("FillOperation", "operation"), trt_dtype(c.dtype))),
     Op.GATHER: ("add_gather_v2", lambda c: (*c.x, c.mode("GatherMode", "mode"))),
     Op.IDENTITY: ("add_identity", lambda c: c.x),
+    Op.KV_CACHE_UPDATE: ("add_kv_cache_update", lambda c: (*c.x[:3], c.mode("KVCacheMode", "cache_mode"))),
     Op.MATRIX_MULTIPLY: (
         "add_matrix_multiply",
         lambda c: (c.x[0], c.mode("MatrixOperation", "op0"), c.x[1], c.mode("MatrixOperation", "op1")),
@@ -78,6 +84,10 @@ _CONSTRUCTORS: dict[Op, tuple[str, Callable[[_Call], Sequence[Any]]]] = {
         "add_reduce",
         lambda c: (c.x[0], c.mode("ReduceOperation", "op"), c.attrs["axes"], c.attrs["keep_dims"]),
     ),
+    Op.ROTARY_EMBEDDING: (
+        "add_rotary_embedding",
+        lambda c: (*c.x[:3], c.attrs["interleaved"], c.attrs["rotary_embedding_dim"]),
+    ),
     Op.SCALE: (
         "add_scale_nd",
         lambda c: (
@@ -87,16 +97,34 @@ _CONSTRUCTORS: dict[Op, tuple[str, Callable[[_Call], Sequence[Any]]]] = {
             c.attrs["channel_axis"],
         ),
     ),
+    Op.SCATTER: ("add_scatter", lambda c: (*c.x, c.mode("ScatterMode", "mode"))),
     Op.SELECT: ("add_select", lambda c: c.x),
     Op.SHAPE: ("add_shape", lambda c: c.x),
     Op.SHUFFLE: ("add_shuffle", lambda c: c.x[:1]),
     Op.SLICE: ("add_slice", lambda c: (c.x[0], *c.cuts())),
     Op.SOFTMAX: ("add_softmax", lambda c: c.x),
     Op.SQUEEZE: ("add_squeeze", lambda c: (*c.x, None)[:2]),
+    Op.TOPK: (
+        "add_topk",
+        lambda c: (c.x[0], c.mode("TopKOperation", "op"), c.attrs["k"] or 1, c.attrs["axes"], trt_dtype(c.dtypes[1])),
+    ),
     Op.UNARY: ("add_unary", lambda c: (c.x[0], c.mode("UnaryOperation", "op"))),
     Op.UNSQUEEZE: ("add_unsqueeze", lambda c: c.x),
 }
 _ATTENTION_INPUTS = ("mask", "normalization_quantize_scale", "query_lengths", "key_value_lengths")
+
+
+def can_add(node: Node) -> bool:
+    return node.op in _CONSTRUCTORS
+
+
+def add_input(network: Network, graph: Graph, name: str) -> Any:
+    about = graph.tensors[graph.inputs[name]]
+    tensor = network.raw.add_input(name, trt_dtype(about.dtype), about.shape)
+    for axis in range(len(about.shape)):
+        if label := graph.dimension_names.get((name, axis)):
+            tensor.set_dimension_name(axis, label)
+    return tensor
 
 
 def add_layer(network: Network, node: Node, inputs: Sequence[Any], dtypes: Sequence[str]) -> Any:

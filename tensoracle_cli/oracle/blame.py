@@ -8,6 +8,7 @@ import numpy as np
 
 from tensoracle_cli.arrays import Array, largest_magnitude
 from tensoracle_cli.ir.graph import Node
+from tensoracle_cli.oracle.added_inputs import with_added_inputs
 from tensoracle_cli.oracle.evaluate import Oracle, Overflow
 from tensoracle_cli.oracle.pairing import Error, Pairing
 
@@ -48,7 +49,9 @@ def add_blame(
     """Adds one batch to `blames`, in the order in which the groups run. Returns its worst output's error."""
     ours = pairing.ours
     twin = pairing.twin
-    exact_outputs = pairing.theirs.graph.outputs
+    inputs = with_added_inputs(ours.graph, inputs)
+    exact_graph = pairing.theirs.graph
+    exact_outputs = {name: exact_graph.outputs[name] for name in exact_graph.io.outputs}
     claims = Counter(twin[t] for node in pairing.groups for t in (*pairing.sources[node], *pairing.results[node]))
     truth = _ExactValues(pairing.theirs, inputs, claims + Counter(exact_outputs.values()))
     live, steps = ours.start(inputs)

@@ -11,9 +11,9 @@ from tensoracle_cli.oracle.backend import Backend
 class ConstantCache:
     """The first to come stay. Every batch goes through the layers in one order, so no eviction would do better."""
 
-    def __init__(self, backend: Backend, *, is_for_one_sweep: bool = False) -> None:
-        """A single sweep never comes back to a layer, so its cache keeps only what is small."""
-        self._budget = 0 if is_for_one_sweep else backend.constant_bytes
+    def __init__(self, backend: Backend, budget: int | None = None) -> None:
+        """`budget` is in bytes, in the place of the backend's. With 0 it keeps only what is small."""
+        self._budget = backend.constant_bytes if budget is None else budget
         self.values: dict[Hashable, Array] = {}
         self._backend = backend
         self._surplus: list[Hashable] | None = None  # Inside `keeping_all`, those that are over the budget.

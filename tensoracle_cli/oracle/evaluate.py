@@ -16,6 +16,7 @@ from tensoracle_cli.ir.graph import Graph, Node
 from tensoracle_cli.ir.operators import CONVERSIONS, PRODUCTS, RESHAPES, Op
 from tensoracle_cli.ir.rounding import overflows, round_to
 from tensoracle_cli.oracle import control
+from tensoracle_cli.oracle.added_inputs import with_added_inputs
 from tensoracle_cli.oracle.backend import CPU, Backend
 from tensoracle_cli.oracle.constant_cache import ConstantCache
 from tensoracle_cli.oracle.ops import OPS, TYPED
@@ -139,7 +140,7 @@ class Evaluator:
         return self._rounded(value, self.graph.tensors[tensor].dtype)
 
     def outputs(self, values: Values) -> dict[str, Array]:
-        outputs = self.graph.outputs.items()
+        outputs = [(name, self.graph.outputs[name]) for name in self.graph.io.outputs]
         return {name: np.array(on_host(self.materialized(t, self.value(t, values))), order="C") for name, t in outputs}
 
     def first_overflow(self) -> str | None:
@@ -236,6 +237,7 @@ class Oracle(Evaluator):
 
     def start(self, inputs: Mapping[str, Array]) -> tuple[Values, Iterator[Step]]:
         """The live tensors, and the steps that will update them. The inputs have the graph's types."""
+        inputs = with_added_inputs(self.graph, inputs)
         _require_named_axes_agree(self.graph, inputs)
         values = {tensor: self.backend.put(widen(inputs[name])) for name, tensor in self.graph.inputs.items()}
         return values, self.steps(self.schedule, values, set(self.graph.outputs.values()))

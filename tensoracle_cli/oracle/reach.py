@@ -14,6 +14,7 @@ import numpy as np
 from tensoracle_cli.arrays import Array
 from tensoracle_cli.errors import InputError
 from tensoracle_cli.ir.graph import Node
+from tensoracle_cli.oracle.added_inputs import with_added_inputs
 from tensoracle_cli.oracle.evaluate import Values
 from tensoracle_cli.oracle.pairing import Error, Pairing
 
@@ -68,7 +69,7 @@ class _Sweep:
 
     def __init__(self, pairing: Pairing, inputs: Mapping[str, Array], advance: Callable[[], None]) -> None:
         self._pairing = pairing
-        self._inputs = inputs
+        self._inputs = with_added_inputs(pairing.ours.graph, inputs)
         self._advance = advance
         self._oracle = pairing.theirs
         self._exact = self._oracle.run(inputs)

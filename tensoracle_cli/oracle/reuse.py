@@ -10,6 +10,7 @@ from tensoracle_cli.deferred import described
 from tensoracle_cli.ir.graph import Graph, Node
 from tensoracle_cli.ir.operators import Op
 from tensoracle_cli.oracle import control
+from tensoracle_cli.oracle.added_inputs import with_added_inputs
 from tensoracle_cli.oracle.backend import Backend
 from tensoracle_cli.oracle.constant_cache import ConstantCache
 from tensoracle_cli.oracle.evaluate import Evaluator
@@ -43,6 +44,7 @@ class ReusingOracle(Evaluator):
     def run(self, batch: Hashable, inputs: Mapping[str, Array]) -> dict[str, Array]:
         """`batch` stands for these inputs."""
         graph = self.graph
+        inputs = with_added_inputs(graph, inputs)
         kept = self._memory.activations
         outputs = list(self.graph.outputs.values())
         values = {tensor: self.backend.put(inputs[name]) for name, tensor in graph.inputs.items()}

@@ -9,13 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from tensoracle_cli.arrays import Array
-from tensoracle_cli.dtypes import QUANTIZED_RANGE
 from tensoracle_cli.ir.graph import Graph, Node
 from tensoracle_cli.ir.operators import Binary, Op
 from tensoracle_cli.ir.rewriter import Builder, Rewriter
-from tensoracle_cli.oracle.evaluate import fold
-
-_POINTWISE = frozenset({Op.ELEMENTWISE, Op.UNARY, Op.ACTIVATION, Op.SELECT, Op.CAST, Op.IDENTITY, Op.PARAMETRIC_RELU})
+from tensoracle_cli.passes.row_wise import inputs_by_rows, is_inside_a_pair, slice_cuts
 
 
 class _Choice(NamedTuple):
@@ -32,7 +29,7 @@ def skip_unused_rows(graph: Graph) -> Graph:
             continue
         region = _region(graph, node, choice.axis)
         sources = {t for each in region for t in each.reads if graph.producer.get(t) not in region} - graph.constants
-        parts_a_pair = any(graph.codes_behind(t) or graph.tensors[t].dtype in QUANTIZED_RANGE for t in sources)
+        parts_a_pair = any(is_inside_a_pair(graph, t) for t in sources)
         if any(each.op is Op.MATRIX_MULTIPLY for each in region) and not parts_a_pair:
             _move_up(rewriter, node, choice, region)
             taken.update(region)
@@ -52,7 +49,7 @@ def _choice(graph: Graph, node: Node) -> _Choice | None:
         return _Choice(axis, count, None) if is_plain and (0 < count < shape[axis] or count == -shape[axis]) else None
     cut = [
         (axis, start + stride * np.arange(size))
-        for axis, start, size, stride in _cuts(graph, node)
+        for axis, start, size, stride in slice_cuts(graph, node)
         if (start, size, stride) != (0, shape[axis], 1)
     ]
     if len(cut) != 1:
@@ -60,19 +57,6 @@ def _choice(graph: Graph, node: Node) -> _Choice | None:
     ((axis, positions),) = cut
     fits = 0 < len(positions) < shape[axis] and positions.min() >= 0 and positions.max() < shape[axis]
     return _Choice(axis, len(positions), positions) if fits else None
-
-
-def _cuts(graph: Graph, node: Node) -> list[tuple[int, int, int, int]]:
-    """A slice's axis, start, size and stride, for each axis that it names. Nothing where they are not constant."""
-    if not graph.constants.issuperset(node.reads[1:]):
-        return []
-    given = dict(enumerate(node.inputs))
-    rank = len(graph.tensors[node.reads[0]].shape)
-    axes, *cuts = (
-        node.attrs[name] if (tensor := given.get(position)) is None else fold(graph, tensor).tolist()
-        for name, position in (("axes", 5), ("start", 1), ("shape", 2), ("stride", 3))
-    )
-    return list(zip((axis % rank for axis in axes or range(rank)), *cuts, strict=True))
 
 
 def _region(graph: Graph, chooser: Node, axis: int) -> dict[Node, list[int]]:
@@ -89,38 +73,11 @@ def _region(graph: Graph, chooser: Node, axis: int) -> dict[Node, list[int]]:
                 other in region and all(at in region[other] for at, t in enumerate(other.reads) if t == tensor)
                 for other in graph.consumers[tensor]
             )
-            if is_private and graph.tensors[tensor].shape[axis] != 1 and (places := _by_rows(graph, node, axis)):
+            if is_private and graph.tensors[tensor].shape[axis] != 1 and (places := inputs_by_rows(graph, node, axis)):
                 region[node] = places
                 waiting.append(node)
     del region[chooser]
     return region
-
-
-def _by_rows(graph: Graph, node: Node, axis: int) -> list[int]:
-    """Nothing where the layer mixes positions, or moves the axis."""
-    attrs = node.attrs
-    shapes = [graph.tensors[tensor].shape for tensor in node.reads]
-    if node.op in _POINTWISE:
-        return list(range(len(shapes)))
-    if node.op is Op.MATRIX_MULTIPLY:
-        is_shared = len(shapes[0]) == len(shapes[1]) and set(shapes[1][:-2]) <= {1}
-        alone = is_shared and attrs["op0"] == "NONE" and attrs["op1"] != "VECTOR" and axis < len(shapes[0]) - 1
-    elif node.op in (Op.QUANTIZE, Op.DEQUANTIZE):
-        alone = set(shapes[1]) <= {1}
-    elif node.op is Op.REDUCE:
-        alone = attrs["keep_dims"] and not attrs["axes"] >> axis & 1
-    elif node.op is Op.NORMALIZATION:
-        alone = attrs["num_groups"] == 1 and attrs["axes"] == 1 << len(shapes[0]) - 1 != 1 << axis
-        alone = alone and all(len(shape) == len(shapes[0]) and shape[axis] == 1 for shape in shapes[1:])
-    elif node.op is Op.SLICE:
-        alone = bool(cuts := _cuts(graph, node)) and all(cut[0] != axis for cut in cuts)
-    elif node.op is Op.SHUFFLE and len(shapes) == 1:
-        stays = attrs["first_transpose"][axis] == attrs["second_transpose"][axis] == axis
-        sizes = attrs["reshape_dims"]
-        alone = stays and (sizes is None or (attrs["zero_is_placeholder"] and sizes[: axis + 1] == (0,) * (axis + 1)))
-    else:
-        alone = False
-    return [0] if alone else []
 
 
 def _move_up(rewriter: Rewriter, chooser: Node, choice: _Choice, region: dict[Node, list[int]]) -> None:

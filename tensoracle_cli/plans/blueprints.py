@@ -26,7 +26,7 @@ class Blueprint:
         """`asked` is the request's record, from before the source was read."""
         self._request = request
         self._variant = variant = request.variant()
-        self._graph = with_buildable_attention(variant.graph)
+        self._graph = with_buildable_attention(variant.as_built())
         definition = variant.definition
         source = request.source
         request.target.require(variant.needs)
@@ -56,6 +56,8 @@ class Blueprint:
         }
         if profiles:
             outcome["profiles"] = [{name: str(shape) for name, shape in each.items()} for each in profiles]
+        if variant.shapes.context:
+            outcome["context"] = variant.shapes.context
         if variant.padding:
             outcome["padding"] = variant.padding.to_json()
         self.record = {"request": asked, "outcome": outcome}

@@ -41,9 +41,9 @@ class PlanCache:
         """A network that cannot be read whole is known by this machine's paths, so it is not shared."""
         return self._remote if identity and "unread" not in identity else None
 
-    def has_shortcut(self, request: PlanRequest) -> bool:
-        """Whether the plan is known to be cached, without reading its source."""
-        return _Lookup(self, request, force=False, load=False).by_shortcut() is not None
+    def by_shortcut(self, request: PlanRequest) -> Built | None:
+        """The plan, where it is known to be cached without reading its source."""
+        return _Lookup(self, request, force=False, load=False).by_shortcut()
 
     def obtain(self, request: PlanRequest, *, force: bool = False, load: bool = False) -> Built:
         """Find a plan, or build it. With `load`, the entry comes with its plan's checked bytes."""

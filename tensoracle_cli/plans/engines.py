@@ -15,9 +15,10 @@ from tensoracle_cli.arrays import Array
 from tensoracle_cli.cache.manifest import Manifest
 from tensoracle_cli.cache.remote.sharing import Sharing
 from tensoracle_cli.declaration import EngineIO
-from tensoracle_cli.engine.execution import Execution, LoadedPlan
-from tensoracle_cli.engine.profiles import Padding
+from tensoracle_cli.engine.execution import Execution
+from tensoracle_cli.engine.loading import LoadedPlan
 from tensoracle_cli.engine.runner import Runner
+from tensoracle_cli.engine.stepping import runner_for
 from tensoracle_cli.engine.target import Target
 from tensoracle_cli.engine.tf32 import require_true_fp32
 from tensoracle_cli.errors import InputError
@@ -34,11 +35,10 @@ def load_plan(
     remote: Sharing | None = None,
     manifest: Manifest | None = None,
 ) -> LoadedPlan:
-    padding = Padding.from_json(manifest.padding if manifest else None)
     gpu = target.require_gpu()
     with progress.step("loading a plan", in_tensorrt=True, hint=_WAY_ROUND):
         require_true_fp32(target)
-        return LoadedPlan(content, target.load(), gpu, entry, remote, padding)
+        return LoadedPlan(content, target.load(), gpu, entry, remote, manifest)
 
 
 def running(precision: object) -> AbstractContextManager[None]:
@@ -77,8 +77,10 @@ class Engine:
     def close(self) -> None:
         """Release the GPU memory of the engine and of its executions."""
         with self._lock:
-            for execution in (*self._executions, *filter(None, [self._runner])):
+            for execution in self._executions:
                 execution.close()
+            if self._runner:
+                self._runner.close()
             was_on_gpu = self._loaded is not None
             self._runner = self._loaded = self._content = None
         # A context makes many small allocations, and glibc would keep their pages: 0.2 MiB for each engine.
@@ -93,7 +95,7 @@ class Engine:
 
     def _own_runner(self) -> Runner:
         with self._lock:
-            self._runner = self._runner or Runner(self._on_gpu())
+            self._runner = self._runner or runner_for(self._on_gpu())
             return self._runner
 
     def _on_gpu(self) -> LoadedPlan:

@@ -12,6 +12,8 @@ from tensoracle_cli.declaration import InputShape, format_shape
 from tensoracle_cli.errors import BuildError, TensoracleError
 from tensoracle_cli.export.writer import as_onnx
 from tensoracle_cli.files import move_into_place, require_writable, unwritable
+from tensoracle_cli.ir.graph import Graph
+from tensoracle_cli.ir.skipping import POSITIONS, ROWS, TOKENS
 from tensoracle_cli.model.definition import Definition
 from tensoracle_cli.model.variant import Variant
 from tensoracle_cli.network import library
@@ -34,23 +36,29 @@ class Exported:
     trtexec: str
 
 
-def export(variant: Variant, path: Path, opset: int | None = None) -> Exported:
+def export(variant: Variant, path: Path, opset: int | None = None, *, own_inputs: bool = False) -> Exported:
+    """With `own_inputs` the file skips no padding, so that any runner can feed it."""
     definition = variant.definition
     with progress.step(f"writing {path.name}"):
-        graph = with_buildable_attention(variant.graph) if (opset or 0) >= 23 else variant.graph
-        written = as_onnx(graph, Path(definition.name).stem, _axis_names(definition), opset)
+        graph = variant.with_own_inputs if own_inputs and variant.padding.skipping else variant.as_built()
+        graph = with_buildable_attention(graph) if (opset or 0) >= 23 or graph.is_step else graph
+        names = _axis_names(definition)
+        if graph.skipping:
+            names |= {(ROWS, at): names[name, at] for name, at in names if name == graph.skipping.mask}
+            names[POSITIONS, 0] = TOKENS
+        written = as_onnx(graph, Path(definition.name).stem, names, opset)
         weights = sum(value.const_value.nbytes for value in written.graph.initializers.values() if value.const_value)
         files = [path.with_name(f"{path.name}.data"), path] if weights >= EXTERNAL_FROM_BYTES else [path]
         for file in files:
             require_writable(file)
-        size = _save(written, files, variant)
+        size = _save(written, files, graph)
     imports = written.opset_imports
     data = files[0] if files[1:] else None
-    line = _trtexec(variant, path)
+    line = _trtexec(variant, graph, path)
     return Exported(path, data, str(variant.precision), imports[""], len(imports) > 1, size, line)
 
 
-def _save(written: ir.Model, files: list[Path], variant: Variant) -> int:
+def _save(written: ir.Model, files: list[Path], graph: Graph) -> int:
     """Write the files under their own names in a folder beside them, since the model holds the name of its data."""
     path = files[-1]
     try:
@@ -60,7 +68,7 @@ def _save(written: ir.Model, files: list[Path], variant: Variant) -> int:
         ):
             staged = [Path(folder, file.name) for file in files]
             ir.save(written, staged[-1], format="protobuf", external_data=files[0].name if files[1:] else None)
-            _require_parsed(staged[-1], variant)
+            _require_parsed(staged[-1], graph)
             size = sum(file.stat().st_size for file in staged)
             for source, file in zip(staged, files, strict=True):
                 move_into_place(source, file)
@@ -69,7 +77,7 @@ def _save(written: ir.Model, files: list[Path], variant: Variant) -> int:
         raise unwritable(path, error) from error
 
 
-def _require_parsed(path: Path, variant: Variant) -> None:
+def _require_parsed(path: Path, graph: Graph) -> None:
     """Parse the file with no repair, since that is how the user's own TensorRT will get it."""
     try:
         with progress.step(f"reading {path.name} back", in_tensorrt=True):
@@ -79,7 +87,7 @@ def _require_parsed(path: Path, variant: Variant) -> None:
         raise BuildError(f"{path.name} was not written, as {reason}", hint="Another --opset may serve.") from error
     meant, got = (
         [(name, spec.dtype, len(spec.shape)) for side in (io.inputs, io.outputs) for name, spec in side.items()]
-        for io in (variant.graph.io, found.graph.io)
+        for io in (graph.whole_io, found.graph.io)
     )
     if meant != got:
         raise BuildError(f"{path.name} was not written, as TensorRT reads other inputs or outputs from it")
@@ -93,8 +101,8 @@ def _axis_names(definition: Definition) -> dict[tuple[str, int], str]:
         names = {(name, axis): f"{name}_axis_{axis}" for axis, size in enumerate(spec.shape) if size < 0} | names
     labels = list(dict.fromkeys(names.values()))
     found = []
-    if not labels:
-        return dict(definition.output_axes)
+    if not labels or graph.is_step:
+        return dict(definition.output_axes) | names
     for first in (33, 67):
         sizes = {label: first + 2 * at for at, label in enumerate(labels)}
         given = {
@@ -108,23 +116,29 @@ def _axis_names(definition: Definition) -> dict[tuple[str, int], str]:
     return dict(set.intersection(*found)) | dict(definition.output_axes) | names
 
 
-def _trtexec(variant: Variant, path: Path) -> str:
+def profiles_of(variant: Variant, graph: Graph) -> list[dict[str, InputShape]]:
+    """The distinct profiles of a variant, for the inputs that this form of its graph has."""
+    profiles = ({name: each[name] for name in each if name in graph.inputs} for each in variant.shapes.profiles)
+    return list({str(each): each for each in profiles}.values())
+
+
+def _trtexec(variant: Variant, graph: Graph, path: Path) -> str:
     """The trtexec line for the file."""
     words = ["trtexec", f"--onnx={path}", "--stronglyTyped", "--noTF32", f"--saveEngine={path.with_suffix('.plan')}"]
-    profiles = variant.shapes.profiles
+    profiles = profiles_of(variant, graph)
     for index, profile in enumerate(profiles):
         if len(profiles) > 1:
             words.append(f"--profile={index}")
-        words += _shape_flags(variant, profile)
+        words += _shape_flags(variant, graph, profile)
     if (level := variant.builder.optimization_level) != 3:
         words.append(f"--builderOptimizationLevel={level}")
     return shlex.join(words)
 
 
-def _shape_flags(variant: Variant, profile: Mapping[str, InputShape]) -> Iterator[str]:
+def _shape_flags(variant: Variant, graph: Graph, profile: Mapping[str, InputShape]) -> Iterator[str]:
     """An input that decides a shape gets its values in the place of a shape."""
     definition = variant.definition
-    inputs = definition.graph.io.inputs
+    inputs = graph.whole_io.inputs
     dynamic = [name for name, spec in inputs.items() if -1 in spec.shape or name in definition.shape_inputs]
     for bound in ("min", "opt", "max") if dynamic else ():
         parts = []

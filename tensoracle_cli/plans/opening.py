@@ -1,5 +1,7 @@
 """Opening the data that a command was given. For files of arrays, a recipe or an ONNX file is not read."""
 
+from dataclasses import replace
+
 from tensoracle_cli.errors import InputError
 from tensoracle_cli.model.config_file import Setup
 from tensoracle_cli.process.listener import Listener
@@ -9,6 +11,11 @@ from tensoracle_cli.samples.samples import Samples, open_samples
 
 def open_data(setup: Setup, options: SampleOptions, listener: Listener) -> tuple[Setup, Samples]:
     """The samples, and the setup with any ranges of sizes that follow from them."""
+    setup, samples = _opened(setup, options, listener)
+    return setup, replace(samples, padding=setup.config.skip_padding or samples.padding)
+
+
+def _opened(setup: Setup, options: SampleOptions, listener: Listener) -> tuple[Setup, Samples]:
     if options.path and not options.inputs:
         from tensoracle_cli.samples.raw.batches import is_raw
 

@@ -12,6 +12,7 @@ from tensoracle_cli.errors import InputError, UnsupportedError
 from tensoracle_cli.files import read_bytes
 from tensoracle_cli.ir.precision import FP16
 from tensoracle_cli.network.library import TF32_VARIABLE, tf32_override
+from tensoracle_cli.plans.result_folder import CONTENTS, PLAN
 from tensoracle_cli.sources.source import Source
 from tensoracle_cli.support import Library
 from tensoracle_cli.tensors.sniff import first_bytes, plan_start, wrong_kind
@@ -29,11 +30,32 @@ class PlanFile:
     library: Library | None  # None where neither a manifest nor the header says.
 
 
+def is_result_folder(path: Path) -> bool:
+    return any((path / name).exists() for name in (PLAN, beside(Path(PLAN)), CONTENTS))
+
+
 def looks_like_plan(path: Path) -> bool:
+    """Whether it is a plan, or a folder of `optimize`'s."""
+    if path.is_dir():
+        return is_result_folder(path)
     return path.suffix.lower() in SUFFIXES or (path.suffix != ".py" and path.is_file() and plan_start(path) is not None)
 
 
+def manifest_in(folder: Path) -> Manifest:
+    """That of the plan in a folder of `optimize`'s. Without it, nothing would tell how the plan is fed."""
+    return read_manifest(_file_in(folder, beside(Path(PLAN)).name))
+
+
+def _file_in(folder: Path, name: str) -> Path:
+    if not (folder / name).is_file():
+        raise InputError(f"{folder} has no {name}", hint="`optimize -o` writes the folder. Copy all of it.")
+    return folder / name
+
+
 def read_plan(path: Path) -> PlanFile:
+    if path.is_dir():
+        manifest_in(path)
+        path = _file_in(path, PLAN)
     head = first_bytes(path, (start := plan_start(path)) or 0)
     if start is None or len(head) < _RTX_HEADER.size:
         raise wrong_kind(path, head if start is None else b"?", "a TensorRT plan", hint="`build -o` exports one.")
@@ -83,3 +105,8 @@ def target_for(plan: PlanFile, source: Source) -> Target:
         was, now = (value or "unset" for value in (manifest.tf32_override, tf32_override()))
         raise UnsupportedError(f"{plan.path} was built with {TF32_VARIABLE} {was}, but here it is {now}")
     return target
+
+
+def no_oracle_for_a_plan() -> UnsupportedError:
+    hint = "Give it the recipe, the ONNX file, or the folder that `optimize` wrote."
+    return UnsupportedError("the oracle cannot run a plan", hint=hint)

@@ -12,6 +12,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Self
 
+import numpy as np
+
 from tensoracle_cli.arrays import Array
 from tensoracle_cli.engine import cuda
 from tensoracle_cli.files import write_whole
@@ -25,7 +27,6 @@ from tensoracle_cli.process import progress
 from tensoracle_cli.process.child import child_environment
 from tensoracle_cli.tensors.write import write_tensors
 
-_MOST_SHAPES = 16
 _PROCESS_BYTES = 2 << 30  # Beside its weights, on the host and on the GPU alike.
 _POLL_SECONDS = 0.05
 
@@ -46,7 +47,7 @@ class Prebuilder:
         self._plans = plans
         self._folder = folder
         self._builders = builders
-        self._queued: dict[str, list[str]] = {}  # Commands, by the name of their precision.
+        self._queued: dict[str, list[str]] = {}  # Commands, by name.
         self._running: dict[str, subprocess.Popen[bytes]] = {}
 
     def __enter__(self) -> Self:
@@ -55,21 +56,20 @@ class Prebuilder:
     def __exit__(self, *_: object) -> None:
         self.stop()
 
-    def submit(self, config: BuildConfig, batches: Iterable[Mapping[str, Array]]) -> bool:
+    def submit(self, name: str, config: BuildConfig, batches: Iterable[Mapping[str, Array]]) -> bool:
         """Have a plan built, and run on these batches. False where there is no need, or no builder."""
         source = self._model.source
         request = request_for(source, self._model.target, config, self._model.samples)
-        if not self._builders or self._plans.has_shortcut(request):
+        if not self._builders or self._plans.by_shortcut(request):
             return False
-        name = str(config.precision)
         folder = self._folder / str(len(list(self._folder.glob("*"))))
         (folder / "samples").mkdir(parents=True)
-        shapes: set[object] = set()
+        distinct: dict[object, Mapping[str, Array]] = {}
         for batch in batches:
-            shape = tuple(array.shape for array in batch.values())
-            if shape not in shapes and len(shapes) < _MOST_SHAPES:
-                write_tensors(folder / "samples" / f"{len(shapes):02}.npz", batch)
-                shapes.add(shape)
+            tokens = config.skip_padding and np.count_nonzero(batch[config.skip_padding])
+            distinct[tokens, *(array.shape for array in batch.values())] = batch
+        for number, batch in enumerate(distinct.values()):
+            write_tensors(folder / "samples" / f"{number:02}.npz", batch)
         write_whole(folder / "config.toml", config_text(source, config, folder).encode())
         words = ["--config", folder / "config.toml", "--samples", folder / "samples", "--output", folder / "outputs"]
         words += ["--device", "gpu", "--", source.path, *source.weights]
@@ -78,7 +78,7 @@ class Prebuilder:
         return True
 
     def wait(self, name: str | None = None) -> None:
-        """Wait for the plan of one precision, or else for all."""
+        """Wait for the plan of this name, or else for all."""
 
         def left() -> list[str]:
             return [each for each in (*self._running, *self._queued) if name in (None, each)]

@@ -116,6 +116,8 @@ def _describe(source: Source, config: BuildConfig) -> Json:
             described[part] = {name: str(sizes) for name, sizes in sorted(axes.items())}
     if config.pad:
         described["pad"] = sorted(config.pad)
+    given = {"skip_padding": config.skip_padding, "generate": source.generates, "context": config.context}
+    described |= {name: value for name, value in given.items() if value}
     if is_narrow and config.lowerings:
         described["lowerings"] = dict(config.lowerings)
     if source.plugins:

@@ -17,6 +17,7 @@ SCALES = "scales.safetensors"
 POLICY = "policy.toml"
 CONFIG = "config.toml"
 REPORT = "report.html"
+PROCESSOR = "processor"  # A folder.
 CONTENTS = "tensoracle-files.json"  # A digest of each file that a run wrote, so that a later run may remove it.
 RESULTS = (PLAN, beside(Path(PLAN)).name, ONNX, f"{ONNX}.data", SCALES, POLICY, CONFIG)
 _FORMAT = 1
@@ -32,10 +33,13 @@ def require_usable(folder: Path) -> None:
         raise InputError(f"-o names a folder, and {folder} is a file")
     for name in (*RESULTS, CONTENTS, REPORT):
         require_writable(folder / name)
+    if (folder / PROCESSOR).exists() and not (folder / PROCESSOR).is_dir():
+        raise InputError(f"{folder / PROCESSOR} is a file, where the processor's folder would go")
 
 
 def results_in(folder: Path) -> list[str]:
-    return [name for name in RESULTS if (folder / name).exists()]
+    of_processor = sorted(f"{PROCESSOR}/{file.name}" for file in (folder / PROCESSOR).glob("*") if file.is_file())
+    return [*(name for name in RESULTS if (folder / name).exists()), *of_processor]
 
 
 def replace_results(folder: Path, staged: Path, listener: Listener) -> list[str]:
@@ -48,6 +52,7 @@ def replace_results(folder: Path, staged: Path, listener: Listener) -> list[str]
     write_whole(staged / CONTENTS, json.dumps(contents, indent=2).encode() + b"\n")
     folder.mkdir(exist_ok=True)
     for name in (*names, CONTENTS):
+        (folder / name).parent.mkdir(exist_ok=True)
         move_into_place(staged / name, folder / name)
     for name in removable:
         guard.claim(folder / name)
@@ -59,11 +64,29 @@ def replace_results(folder: Path, staged: Path, listener: Listener) -> list[str]
     return [*names, CONTENTS]
 
 
+def require_intact(folder: Path, names: Sequence[str]) -> None:
+    """Raise where one of these is missing or changed since a run wrote it. An old folder has no record of that."""
+    for name, known in _recorded(folder).items():
+        if name in names or name.partition("/")[0] in names:
+            if not (folder / name).is_file():
+                raise InputError(f"{folder} has no {name}", hint="Copy the whole folder, or run `optimize` again.")
+            if digest.of_file(folder / name, remember=False) != known:
+                raise InputError(
+                    f"{folder / name} is damaged, or has been changed since `optimize` wrote it",
+                    hint=f"Copy it again. If the change is meant, delete {CONTENTS}.",
+                )
+
+
 def _as_recorded(folder: Path, names: Sequence[str]) -> list[str]:
     """The files, of those named, that are still as an earlier run wrote them."""
+    recorded = _recorded(folder)
+    return [name for name in names if recorded.get(name) == digest.of_file(folder / name, remember=False)]
+
+
+def _recorded(folder: Path) -> dict[str, str]:
+    """Each file's digest. Nothing where there is no record that can be read."""
     try:
         contents = json.loads(read_text(folder / CONTENTS, _MAX_CONTENTS_BYTES))
-        recorded = dict(contents["files"]) if contents["format"] == _FORMAT else {}
-    except (ValueError, KeyError, TypeError, RecursionError):  # With no record that can be read, nothing is removed.
-        return []
-    return [name for name in names if recorded.get(name) == digest.of_file(folder / name, remember=False)]
+        return dict(contents["files"]) if contents["format"] == _FORMAT else {}
+    except (ValueError, KeyError, TypeError, RecursionError):
+        return {}

@@ -8,45 +8,66 @@ from tensoracle_cli.engine.profiles import Place
 from tensoracle_cli.errors import InputError
 from tensoracle_cli.hub import download, settings, tasks
 from tensoracle_cli.hub.extras import require_extra
+from tensoracle_cli.ir import steps
 from tensoracle_cli.model import shapes
 from tensoracle_cli.model.config_file import Setup
 from tensoracle_cli.model.model import LoadedModel
 from tensoracle_cli.model.variant import Variant
 from tensoracle_cli.plans import plan_files
+from tensoracle_cli.plans.result_folder import PROCESSOR
 from tensoracle_cli.process.listener import Listener
 from tensoracle_cli.samples.options import SampleOptions
 from tensoracle_cli.samples.raw.batches import RawRequest, open_raw, require_readable
-from tensoracle_cli.samples.raw.inputs import MASK, Inputs, SizeBounds, bounds_of, takes_pictures
+from tensoracle_cli.samples.raw.inputs import MASK, Inputs, SizeBounds, bounds_of, bounds_within, takes_pictures
 from tensoracle_cli.samples.samples import Samples
+from tensoracle_cli.sources.source import Source
 
 
 def with_arrays(setup: Setup, samples: Samples) -> tuple[Setup, Samples]:
     """For a PyTorch model, whose axes have default ranges."""
+    if setup.source.generates:
+        return setup, samples
     return _with_default_axes(setup, _without_samples(setup), samples, {}), samples
+
+
+def with_default_batch(setup: Setup, rows: int) -> Setup:
+    """For a step of generation, whose plan has one size of batch."""
+    axes = {steps.BATCH: AxisRanges([AxisRange(1, rows, rows)]), **setup.config.default_axes}
+    return setup._replace(config=replace(setup.config, default_axes=axes))
 
 
 def with_raw_samples(setup: Setup, path: Path, options: SampleOptions, listener: Listener) -> tuple[Setup, Samples]:
     require_extra("samples", f"reading {path}")
     require_readable(path, options, listener)
     source = setup.source
-    processor = _processor(setup, options)
+    processor = processor_of(setup, options)
     is_plan = not source.checkpoint and plan_files.looks_like_plan(source.path)
     variant = None if is_plan else _without_samples(setup)
     inputs = _inputs_of(variant) if variant else _inputs_of_plan(source.path)
     has_lengths = not takes_pictures(inputs)
     if options.max_length and not has_lengths:
         raise InputError("--max-length is for texts, and the model takes pictures")
-    usual_size = 1 if has_lengths and MASK not in inputs else settings.USUAL_BATCH_SIZE  # It cannot be padded.
+    cannot_be_padded = has_lengths and MASK not in inputs
+    usual_size = 1 if cannot_be_padded or source.generates else settings.USUAL_BATCH_SIZE
     batch_size = _size("--batch-size", options.batch_size, usual_size, bounds_of(inputs, 0))
     max_length = _size("--max-length", options.max_length, settings.usual_length(processor), bounds_of(inputs, 1))
-    is_causal = source.checkpoint is not None and source.checkpoint.task is tasks.GENERATION
-    samples = open_raw(RawRequest(path, options, processor, inputs, batch_size, max_length, is_causal), listener)
+    request = RawRequest(path, options, processor, inputs, batch_size, max_length, is_causal(source, processor))
+    samples = open_raw(request, listener)
     if variant is None:
         return setup, samples
     served = {0: AxisRange(1, batch_size, batch_size)}
+    if source.generates:
+        return with_default_batch(setup, max(batch_size, samples.span(MASK, inputs).max[0])), samples
     if has_lengths:
         served[1] = settings.usual_lengths(max_length)
     return _with_default_axes(setup, variant, samples, served), samples
+
+
+def is_causal(source: Source, processor: Path) -> bool:
+    """Whether texts must be padded on the right, whatever the tokenizer says."""
+    if source.generates or settings.own_settings(processor).get("pads_on_the_right"):
+        return True
+    return source.checkpoint is not None and source.checkpoint.task is tasks.GENERATION
 
 
 def _without_samples(setup: Setup) -> Variant:
@@ -54,14 +75,14 @@ def _without_samples(setup: Setup) -> Variant:
     return LoadedModel(source, source.target(), Samples()).at(config.at(None), need_shapes=False)
 
 
-def _processor(setup: Setup, options: SampleOptions) -> Path:
+def processor_of(setup: Setup, options: SampleOptions) -> Path:
     """The folder that has the tokenizer or the image processor."""
     source = setup.source
     if options.processor is None and source.checkpoint:
         return source.checkpoint.folder
     if options.processor is None:
         homes = [path if path.is_dir() else path.parent for path in (*source.weights[:1], source.path)]
-        for home in homes:
+        for home in (*homes, homes[-1] / PROCESSOR):
             if any((home / name).is_file() for name in ("tokenizer_config.json", "preprocessor_config.json")):
                 return home
         raise InputError(
@@ -93,7 +114,7 @@ def _inputs_of_plan(path: Path) -> Inputs:
     manifest = plan_files.read_plan(path).manifest
     if manifest is None:
         raise InputError(f"{path} has no manifest beside it that describes its inputs, so it takes only arrays")
-    return {name: tuple(map(SizeBounds, shape.min, shape.max)) for name, shape in manifest.profile.items()}
+    return bounds_within(manifest.profile)
 
 
 def _is_open(variant: Variant, place: Place) -> bool:
@@ -120,7 +141,7 @@ def _with_default_axes(setup: Setup, variant: Variant, samples: Samples, served:
         traced = variant.definition.traced_axes.get(name)
         if not _is_open(variant, place) or not (traced or place[1] in served):
             continue
-        span = samples.span(place[0], graph.inputs)
+        span = samples.span(place[0], graph.io.inputs)
         if len(span.min) != len(graph.io.inputs[place[0]].shape):
             continue  # The batch is refused when it is loaded.
         sizes = AxisRange.of(span, place[1])

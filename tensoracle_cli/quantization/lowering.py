@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from tensoracle_cli.ir.graph import Graph
-from tensoracle_cli.ir.lowerings import PROJECTIONS
+from tensoracle_cli.ir.lowerings import PROJECTIONS, ROWS
 from tensoracle_cli.ir.precision import Float
 from tensoracle_cli.ir.products import Product, products_of
 from tensoracle_cli.ir.rewriter import Builder, Rewriter
@@ -27,8 +27,9 @@ def lower_products(graph: Graph, placement: Placement) -> Graph:
         precision = placement.of(group[0][0].node)
         builders = [rewriter.at(graph.producer[product.node.outputs[0]]) for product in products]
         joined = replace(builders[0].node, also_serves=tuple(product.node.index for product in products[1:]))
-        site = Site(rewriter.at(joined), group, precision, shared)
+        site = Site(rewriter.at(joined), group, precision, shared, is_flat=_is_flattened(placement, products[0]))
         y = precision.format.lower(site) if precision.format else site.multiply(site.x, site.weights_as_they_are())
+        y = site.with_own_rows(y)
         for build, product, part in zip(builders, products, _parts(builders, products, y), strict=True):
             rewriter.substitute(build.node, _as_written(build, product, part))
     return rewriter.finish()
@@ -45,7 +46,15 @@ def _groups(placement: Placement) -> Iterator[list[tuple[Product, LayerScales]]]
             key = (product.reading, precision, scales.input, scales.weights is None, scales.smoothing)
         if precision.format or precision.floats is not Float.FP32:
             groups[key].append((product, scales))
-    return (group for group in groups.values() if len(group) > 1 or placement.of(group[0][0].node).format)
+    for group in groups.values():
+        first = group[0][0]
+        if len(group) > 1 or placement.of(first.node).format or _is_flattened(placement, first):
+            yield group
+
+
+def _is_flattened(placement: Placement, product: Product) -> bool:
+    is_plain = product.is_matmul and bool(product.width and product.depth) and not product.obstacle
+    return is_plain and ROWS.chosen(placement.requested.lowerings) == "flat"
 
 
 def _parts(builders: list[Builder], products: list[Product], y: int) -> Iterator[int]:

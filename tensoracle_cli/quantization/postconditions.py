@@ -42,7 +42,7 @@ def _dangling(graph: Graph) -> Iterator[str]:
 
 
 def _interface(graph: Graph, before: Graph) -> Iterator[str]:
-    if set(graph.outputs.values()) <= graph.tensors.keys() and graph.io != before.io:
+    if set(graph.outputs.values()) <= graph.tensors.keys() and graph.whole_io != before.whole_io:
         yield "the inputs or outputs have changed"
     old, new = (Counter(node.name for node in each.nodes) for each in (before, graph))
     yield from (f"two layers are called {name!r}" for name, count in new.items() if count > max(1, old[name]))
@@ -57,7 +57,7 @@ def _disagreeing_types(graph: Graph, before: Graph) -> Iterator[str]:
         types = _types(graph, node)
         if node.op is Op.SHAPE or (old and old.op is node.op and types == _types(before, old)):
             continue
-        if node.op in RETYPABLE or node.op is Op.NORMALIZATION:
+        if node.op in RETYPABLE or node.op in (Op.NORMALIZATION, Op.SCATTER):
             agree = len(set(filter(is_float, types))) <= 1
         elif node.op is Op.QUANTIZE:
             agree = types[0] == types[1]

@@ -101,7 +101,9 @@ def _own_note(graph: Graph, node: Node, floats: Float, regions: Regions) -> Note
         return Note(Reason.IN_SCOPE)
     if reason := _grows(graph, node) or _NEEDS_DIGITS.get(node.operator):
         return Note(reason)
-    if node.op not in RETYPABLE or (node.op is Op.ATTENTION and node.attrs["quantize_to"]):
+    if (node.op not in RETYPABLE and not _updates_state(graph, node)) or (
+        node.op is Op.ATTENTION and node.attrs["quantize_to"]
+    ):
         return Note(Reason.NOT_RETYPABLE)
     if node.op is Op.DECONVOLUTION and floats is Float.BF16:
         return Note(Reason.BF16_DECONVOLUTION)
@@ -109,6 +111,10 @@ def _own_note(graph: Graph, node: Node, floats: Float, regions: Regions) -> Note
     if node.op in MOVES and data and not any(graph.producer.get(tensor) in regions.narrow for tensor in data):
         return Note(Reason.ONLY_MOVES)
     return None
+
+
+def _updates_state(graph: Graph, node: Node) -> bool:
+    return node.op is Op.SCATTER and any(graph.inputs[name] == node.reads[0] for name in graph.state)
 
 
 def _grows(graph: Graph, node: Node) -> Reason | None:

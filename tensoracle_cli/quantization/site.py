@@ -38,7 +38,11 @@ class Site:
         group: Sequence[tuple[Product, LayerScales]],
         precision: Precision,
         shared: dict[Hashable, Any],
+        *,
+        is_flat: bool = False,
     ) -> None:
+        """With `is_flat`, a matmul takes all its rows along one axis."""
+        self._is_flat = is_flat
         self.build = build
         self.product = group[0][0]
         self.floats = precision.floats
@@ -79,6 +83,16 @@ class Site:
     @cached_property
     def x(self) -> int:
         """The activation. A matmul's has K as its last axis."""
+        if not self._is_flat or len(self.build.shape(self._rows)) < 3:
+            return self._rows
+        return self.once((self._rows, "flat"), partial(self.build.shuffle, self._rows, shape=(-1, self._depth)))
+
+    def with_own_rows(self, y: int) -> int:
+        """A product of `x`, with the leading axes that the activation had before any flattening."""
+        return y if self.x == self._rows else self.build.with_leading_axes_of(y, self._rows)
+
+    @cached_property
+    def _rows(self) -> int:
         data = self._node.reads[self.product.data_position]
         if not self.product.is_matmul:
             return data

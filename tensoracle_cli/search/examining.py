@@ -1,6 +1,7 @@
 """Judging and timing candidates. Their outputs come from their engines where there is a GPU, or else the oracle."""
 
 import math
+import statistics
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
@@ -12,7 +13,7 @@ from tensoracle_cli.engine.device import Device
 from tensoracle_cli.errors import ExecutionError
 from tensoracle_cli.evaluation.judging import Judge
 from tensoracle_cli.evaluation.reference import Fp32Reference
-from tensoracle_cli.evaluation.timing import Timer, median_in_turns, timer_for
+from tensoracle_cli.evaluation.timing import Batch, Timer, timer_for, times_in_turns, traffic_of
 from tensoracle_cli.ir.precision import FP32
 from tensoracle_cli.metrics.limits import Limits
 from tensoracle_cli.metrics.task_limits import TaskLimits
@@ -21,12 +22,14 @@ from tensoracle_cli.model.memory_estimate import weight_bytes
 from tensoracle_cli.model.variant import Variant
 from tensoracle_cli.plans.cached import Built
 from tensoracle_cli.search.candidates import ROUNDING, Candidate
+from tensoracle_cli.search.known_plans import KnownPlans
 from tensoracle_cli.search.policies import Judgement
 from tensoracle_cli.search.widening import Split
 
 MARGIN = 0.8  # Of the limits. A candidate within this has room to spare.
 _FIRST_PART = 4  # One that misses by this many times on this part of the samples cannot pass on them all.
 _FINAL_ROUNDS = 5
+_MOST_TIMED_BATCHES = 12
 
 
 class Examiner:
@@ -42,8 +45,13 @@ class Examiner:
         self._loaded: dict[Candidate, Timer] = {}
 
     @cached_property
-    def largest_batch(self) -> dict[str, Array]:
-        return max(self._whole.batches(), key=lambda batch: sum(array.size for array in batch.values()))
+    def traffic(self) -> list[Batch]:
+        """The samples that plans are timed on. A step of generation takes the same time on any."""
+        return traffic_of(self._whole.batches, 1 if self._whole.graph.is_step else _MOST_TIMED_BATCHES)
+
+    @cached_property
+    def known(self) -> KnownPlans:
+        return KnownPlans(self._whole)
 
     def variant(self, candidate: Candidate) -> Variant:
         """Only the last one is kept, as each holds its own quantized weights."""
@@ -57,17 +65,24 @@ class Examiner:
 
     def describe(self, candidate: Candidate) -> None:
         """Fill in its shares and size. Raises where it could not be built."""
+        if self.on_gpu and (size := self.known.size(candidate.config)):
+            candidate.shares, candidate.weight_bytes = size
+            return
         variant = self.variant(candidate)
         target = self._whole.model.target
         candidate.shares = self._whole.model.shares(variant)
         candidate.weight_bytes = weight_bytes(variant.graph)
         target.require(variant.needs)
         require_buildable(variant.graph, target)
+        if self.on_gpu:
+            self.known.add_size(candidate.config, candidate.shares, candidate.weight_bytes)
 
     def plan(self, candidate: Candidate) -> Built:
         """Find or build its plan, once, so that its graph need not be lowered each time that it is loaded."""
+        candidate.plan = candidate.plan or self.known.plan(candidate.config)
         if candidate.plan is None:
             candidate.plan = self._whole.plan_of(self.variant(candidate), load=False)
+            self.known.add_plan(candidate.config, candidate.plan)
         return candidate.plan
 
     def judge_on_one_sample(self, candidate: Candidate) -> None:
@@ -111,17 +126,20 @@ class Examiner:
 
     def time(self, candidate: Candidate) -> None:
         """Nothing else may be using the GPU."""
-        with self.loaded(candidate):
-            (candidate.gpu_ms,) = median_in_turns([self._loaded[candidate]], 1)
+        ((candidate.gpu_ms,),) = self.times([candidate], 1)
 
-    def time_in_turns(self, candidates: Sequence[Candidate]) -> None:
-        """Time them again side by side, so that a drift in the GPU's speed touches all alike."""
-        with ExitStack() as stack, suppress(ExecutionError):  # If they do not fit together, the first times stand.
+    def times(self, candidates: Sequence[Candidate], rounds: int) -> list[list[float]]:
+        """Each one's time in each round. They take turns, so that a drift in the GPU's speed touches all alike."""
+        with ExitStack() as stack:
             for candidate in candidates:
                 stack.enter_context(self.loaded(candidate))
-            times = median_in_turns([self._loaded[each] for each in candidates], _FINAL_ROUNDS)
-            for candidate, milliseconds in zip(candidates, times, strict=True):
-                candidate.gpu_ms = milliseconds
+            return times_in_turns([self._loaded[each] for each in candidates], rounds)
+
+    def time_in_turns(self, candidates: Sequence[Candidate]) -> None:
+        """Time them again, side by side."""
+        with suppress(ExecutionError):  # If they do not fit together, the first times stand.
+            for candidate, times in zip(candidates, self.times(candidates, _FINAL_ROUNDS), strict=True):
+                candidate.gpu_ms = statistics.median(times)
 
     @contextmanager
     def loaded(self, candidate: Candidate) -> Iterator[None]:
@@ -131,7 +149,7 @@ class Examiner:
             return
         self._whole.backend.release()
         built = self._whole.plans.with_bytes(self.plan(candidate)) or self._whole.plan_of(self.variant(candidate))
-        with timer_for(built, self._whole.model.target, self.largest_batch) as timer:
+        with timer_for(built, self._whole.model.target, self.traffic) as timer:
             self._loaded[candidate] = timer
             del built  # The plan's bytes.
             try:

@@ -3,6 +3,8 @@
 from dataclasses import replace
 
 from tensoracle_cli.declaration import AxisRange, AxisRanges
+from tensoracle_cli.ir import steps
+from tensoracle_cli.ir.skipping import TOKENS
 from tensoracle_cli.model import shapes
 from tensoracle_cli.model.config import BuildConfig
 from tensoracle_cli.model.variant import Variant
@@ -16,6 +18,9 @@ def with_explicit_ranges(plain: Variant, samples: Samples, *, on_gpu: bool) -> t
     """
     graph = plain.definition.graph
     config = plain.config
+    if plain.shapes.context:
+        batch = plain.shapes.choices[steps.IDS, 0]
+        return replace(config, axes={steps.BATCH: batch}, default_axes={}, context=plain.shapes.context), {}
     spanning = {shapes.FROM_DATA, shapes.FROM_DECLARATION} if on_gpu else {shapes.FROM_DATA}
     whole_shapes = dict(config.shapes)
     defaults = {}
@@ -26,7 +31,7 @@ def with_explicit_ranges(plain: Variant, samples: Samples, *, on_gpu: bool) -> t
         giver = plain.shapes.givers[place]
         if giver not in (*spanning, shapes.FROM_DEFAULT, shapes.FROM_EXAMPLE):
             continue
-        span = samples.span(input_name, graph.inputs)
+        span = samples.span(input_name, graph.io.inputs)
         sizes = plain.shapes.ranges[place]
         if giver in spanning:
             whole_shapes[input_name] = span
@@ -42,8 +47,25 @@ def with_explicit_ranges(plain: Variant, samples: Samples, *, on_gpu: bool) -> t
             defaults[name] = plain.shapes.ranges[place]
             from_samples.pop(name, None)
     axes = {name: AxisRanges([sizes]) for name, sizes in defaults.items()}
-    axes |= {name: sizes for name, sizes in config.default_axes.items() if len(sizes) > 1 and name in axes}
+    axes |= {
+        name: sizes
+        for name, sizes in config.default_axes.items()
+        if name == TOKENS or (len(sizes) > 1 and name in axes)
+    }
     return replace(config, shapes=whole_shapes, axes={**axes, **config.axes}, default_axes={}), from_samples
+
+
+def open_axes(plain: Variant) -> set[str]:
+    """The axes whose sizes the user has left to the search."""
+    graph = plain.definition.graph
+    if graph.is_step:
+        return set()
+    given = {*plain.config.axes, *(name for name, sizes in plain.config.default_axes.items() if len(sizes) > 1)}
+    places = shapes.dynamic_places(graph)
+    given |= {
+        shapes.axis_name(graph, at) for at in places if plain.shapes.givers[at] in (shapes.FROM_AXIS, shapes.FROM_SHAPE)
+    }
+    return {TOKENS, *(shapes.axis_name(graph, place) for place in places)} - given
 
 
 def axis_ranges(variant: Variant) -> dict[str, AxisRanges]:
@@ -55,4 +77,6 @@ def axis_ranges(variant: Variant) -> dict[str, AxisRanges]:
         if place in variant.shapes.padded:
             sizes = AxisRanges([sizes.span._replace(min=1)])
         found[shapes.axis_name(graph, place)] = sizes
+    if tokens := variant.shapes.tokens:
+        found[TOKENS] = AxisRanges([tokens.span._replace(min=1)])
     return found

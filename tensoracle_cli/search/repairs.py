@@ -12,13 +12,14 @@ from tensoracle_cli.ir.precision import FP32, AnyPrecision, Calibration, Format,
 from tensoracle_cli.ir.products import Product, products_of
 from tensoracle_cli.ir.requested import RequestedPrecisions
 from tensoracle_cli.metrics.limits import Limits
+from tensoracle_cli.model.config import BuildConfig
 from tensoracle_cli.process.listener import Listener
 from tensoracle_cli.quantization.calibration.by_fitting import by_fitting
 from tensoracle_cli.quantization.calibration.by_ranges import by_ranges
 from tensoracle_cli.quantization.calibration.observing import Observer
 from tensoracle_cli.quantization.formats import CALIBRATED
 from tensoracle_cli.quantization.placement import passed_over
-from tensoracle_cli.quantization.policy import kept_layers
+from tensoracle_cli.quantization.policy import Rule, kept_layers
 from tensoracle_cli.quantization.scales import write_scales
 from tensoracle_cli.search.candidates import ROUNDING, Candidate
 from tensoracle_cli.search.examining import MARGIN
@@ -49,16 +50,26 @@ class Repairs:
         placed = self.placed(precision)
         return placed.format if placed else None
 
-    def require_possible(self, precision: AnyPrecision) -> None:
+    def base_config(self, precision: AnyPrecision) -> BuildConfig:
+        """The config that a precision starts from. Raises where it is not possible.
+
+        Where the library has no int8 convolution, those stay in the float, if matmuls do most of the arithmetic.
+        """
         fp32 = self._fp32
+        config = fp32.config.at(precision)
         fp32.model.target.require([precision])
-        if not self._limits.applies_to(str(precision), fp32.graph.outputs) and precision != FP32:
+        if not self._limits.applies_to(str(precision), fp32.graph.io.outputs) and precision != FP32:
             raise UnsupportedError("none of the limits applies to it")
         if warnings := fp32.plain.definition.parser_warnings:  # The reference would be as wrong as any candidate.
             raise UnsupportedError(warnings[0])
         placed = self.placed(precision)
-        if placed and placed.format:  # Before minutes of fitting.
-            require_int8_convolutions(list(self._int8_convolutions(placed)), fp32.model.target)
+        if not (placed and placed.format and fp32.model.target.library.is_rtx_1_6):
+            return config
+        convolutions = list(self._int8_convolutions(placed))
+        counts = fp32.model.multiplications(fp32.plain) if convolutions else {}
+        if 2 * sum(count for node, count in counts.items() if node.name in convolutions) > sum(counts.values()):
+            require_int8_convolutions(convolutions, fp32.model.target)  # Before minutes of fitting.
+        return config.keeping([Rule(name, placed.unquantized) for name in convolutions])
 
     def _int8_convolutions(self, precision: Precision) -> Iterator[str]:
         graph = self._fp32.graph

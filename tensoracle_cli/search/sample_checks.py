@@ -42,7 +42,7 @@ def _require_limits_can_be_met(fp32: Fp32Reference, limits: Limits, precisions: 
     first = fp32.on_samples([0])
     tried = []
     for precision in precisions:
-        own = [limits.of(str(precision), name) for name in fp32.graph.outputs]
+        own = [limits.of(str(precision), name) for name in fp32.graph.io.outputs]
         if own in tried or not any(each.rows for each in own):
             continue
         tried.append(own)
@@ -90,7 +90,7 @@ def _require_finite_samples(fp32: Fp32Reference, limits: Limits) -> None:
 
 def _mask_that_hides_them(fp32: Fp32Reference, limits: Limits) -> str | None:
     """An input that is 0 wherever fp32's outputs are not finite."""
-    for name in fp32.graph.inputs:
+    for name in fp32.graph.io.inputs:
         masked = Limits(limits.tables, Limit.of(limits.flags.options() | {"mask": name}))
         try:
             if all(batch[name].any() for batch in fp32.batches()) and not fp32.nonfinite_outputs(masked):

@@ -1,8 +1,9 @@
 """The order of `optimize`'s work: every candidate as it is, then fitting, then widening, and only what could win."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 from tensoracle_cli.engine.device import Device
 from tensoracle_cli.errors import InputError, TensoracleError
@@ -16,18 +17,33 @@ from tensoracle_cli.process.time_limit import TimeLimit
 from tensoracle_cli.quantization.formats import FORMATS
 from tensoracle_cli.search import choosing
 from tensoracle_cli.search.candidates import Candidate
+from tensoracle_cli.search.changes import Change
 from tensoracle_cli.search.examining import Examiner
 from tensoracle_cli.search.policies import Rules
 from tensoracle_cli.search.repairs import FIT_GAIN, NEARLY, Repairs
 from tensoracle_cli.search.sample_checks import require_searchable
+from tensoracle_cli.search.speed import SpeedSearch, Trial
 from tensoracle_cli.search.widening import Split
 
 _FINALISTS_WITHIN = 1.1  # Of the best time.
 
 
+class Tuning(NamedTuple):
+    """How far the search for speed goes."""
+
+    profiles: Callable[[], Sequence[Change]]
+    is_thorough: bool  # It tries lowerings and kinds of layer too.
+
+
 class CandidateSearch:
     def __init__(
-        self, split: Split, precisions: Sequence[AnyPrecision], limits: Limits, device: Device, folder: Path
+        self,
+        split: Split,
+        precisions: Sequence[AnyPrecision],
+        limits: Limits,
+        device: Device,
+        folder: Path,
+        tuning: Tuning,
     ) -> None:
         """The precisions start with fp32, and each comes after those that its layers may be widened to."""
         self._fp32 = fp32 = split.whole
@@ -37,12 +53,18 @@ class CandidateSearch:
         self._repairs = Repairs(split, limits, folder)
         self._on_gpu = device.kind == "gpu"
         self._has_deadline = False
+        self._tuning = tuning
+        self._speed: SpeedSearch | None = None
         builders = most_builders(fp32.model, weight_bytes(fp32.graph)) if self._on_gpu else 0
         self._prebuilder = Prebuilder(fp32.model, fp32.plans, folder / "builds", builders)
 
     @property
     def candidates(self) -> list[Candidate]:
         return list(self._candidates.values())
+
+    @property
+    def trials(self) -> list[Trial]:
+        return self._speed.trials if self._speed else []
 
     def run(self, time_limit: TimeLimit) -> Candidate | None:
         """Give the best candidate. Each of the others is left with the reason why it lost."""
@@ -65,12 +87,16 @@ class CandidateSearch:
                 self._confirm_the_best()
                 self._widen_all()
                 self._race()
+                self._tune()
+            if self._speed:
+                self._candidates[self._speed.best.precision] = self._speed.best
             if time_limit.is_interrupted and not self._has_deadline and not self._on_gpu:
                 self._confirm_the_best()
         eligible = [each for each in self.candidates if each.passed and (each.is_confirmed or each.precision == FP32)]
         if self._on_gpu:
             self._time_the_untimed(eligible)
-        chosen = choosing.best_of(eligible)
+        is_tuned = self._speed and any(trial.is_kept for trial in self.trials)
+        chosen = self._speed.best if self._speed and is_tuned else choosing.best_of(eligible)
         for candidate in self.candidates:
             is_untimed = self._on_gpu and candidate.gpu_ms is None
             could_have_won = is_untimed or choosing.best_of([*eligible, candidate]) is candidate
@@ -89,18 +115,22 @@ class CandidateSearch:
                 candidate.reason = crash.message
                 continue
             with self._trying(candidate, "preparing"):
-                self._repairs.require_possible(candidate.precision)
+                candidate.config = self._repairs.base_config(candidate.precision)
                 if self._on_gpu and not self._repairs.needs_scales(candidate.precision):
-                    is_new = self._prebuilder.submit(candidate.config, self._fp32.batches())
-                    is_building |= is_new and candidate.precision == FP16
+                    is_building |= self._prebuild(candidate) and candidate.precision == FP16
         return is_building
+
+    def _prebuild(self, candidate: Candidate) -> bool:
+        if self._examiner.known.plan(candidate.config):
+            return False
+        return self._prebuilder.submit(str(candidate.precision), candidate.config, self._examiner.traffic)
 
     def _prebuild_on_rough_scales(self) -> None:
         for candidate in self._open(self.candidates):
             if self._on_gpu and self._repairs.needs_scales(candidate.precision):
                 with self._trying(candidate, "finding rough scales for"):
-                    candidate.config = candidate.with_scales(self._fp32.config, self._repairs.rough_scales()).config
-                    self._prebuilder.submit(candidate.config, [self._examiner.largest_batch])
+                    candidate.config = candidate.with_scales(candidate.config, self._repairs.rough_scales()).config
+                    self._prebuild(candidate)
 
     def _judge_all(self, is_building: bool) -> None:
         """Judge each candidate that needs no scales, as it is. On a GPU, the others are still being built meanwhile.
@@ -142,7 +172,8 @@ class CandidateSearch:
             if is_worth_it and not self._is_hopeless(candidate):
                 with self._trying(candidate, "fitting"):
                     self._examiner.free()
-                    self._consider(candidate.with_scales(self._fp32.config, self._repairs.fitted_scales(format)))
+                    base = self._repairs.base_config(candidate.precision)
+                    self._consider(candidate.with_scales(base, self._repairs.fitted_scales(format)))
                 self._confirm_a_rival()
 
     def _is_hopeless(self, candidate: Candidate) -> bool:
@@ -297,6 +328,21 @@ class CandidateSearch:
             with progress.step("timing the finalists"):
                 self._examiner.time_in_turns(finalists)
             self._confirm_the_best()
+
+    def _tune(self) -> None:
+        best = self._best()
+        if not (self._on_gpu and best and best.is_confirmed):
+            return
+        self._speed = SpeedSearch(self._examiner, self._prebuilder, best)
+        passed = sorted(
+            (each for each in self.candidates if each.passed and each.gpu_ms), key=lambda each: each.gpu_ms or 0
+        )
+        rivals = [each for each in passed if each.precision == FP16]
+        self._speed.try_profiles(
+            self._tuning.profiles(), [*rivals, *passed[:2]] if self._tuning.is_thorough else rivals
+        )
+        if self._tuning.is_thorough:
+            self._speed.try_lowerings()
 
     def _open(self, candidates: Sequence[Candidate]) -> list[Candidate]:
         return [each for each in candidates if not each.is_dropped]

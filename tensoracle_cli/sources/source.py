@@ -28,6 +28,7 @@ class Source:
     plugins: tuple[Path, ...] = ()
     task: str | None = None  # For a checkpoint, in the place of its own.
     revision: str | None = None  # For a checkpoint on the Hub, from --config.
+    generates: bool = False  # It is read as a step of generation, with a KV cache.
 
     @property
     def is_onnx(self) -> bool:
@@ -41,12 +42,14 @@ class Source:
             return None
         if self.settings:
             raise InputError("a checkpoint has no settings for --set")
-        return Checkpoint(self.path, self.task, self.revision)
+        return Checkpoint(self.path, self.task, self.revision, generates=self.generates)
 
     @cached_property
     def pytorch(self) -> PyTorchModel | None:
         """The model, where it is PyTorch's. It is exported once, however often it is asked for."""
         if self.checkpoint is None and self.path.suffix.lower() == ".py" and defines_module(self.path):
+            if self.generates:
+                raise InputError("--generate takes a checkpoint or a recipe, and not a file with module(path)")
             return ModuleFile(self.path, self.weights, self.settings)
         return self.checkpoint
 

@@ -2,18 +2,23 @@
 
 import math
 import shlex
+import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
-from tensoracle_cli.arrays import Array
 from tensoracle_cli.declaration import InputShape, Shape, format_shape
 from tensoracle_cli.engine.device import Device, choose_device
 from tensoracle_cli.engine.profiling import Kernel
+from tensoracle_cli.engine.stepping import StepRunner
 from tensoracle_cli.errors import InputError, TensoracleError
+from tensoracle_cli.evaluation.generation import generate_tokens
 from tensoracle_cli.evaluation.judging import is_skippable
+from tensoracle_cli.evaluation.outputs import Outputs, spooled
 from tensoracle_cli.evaluation.records import Record, record_of
-from tensoracle_cli.evaluation.timing import Timer, Timing, timer_for
+from tensoracle_cli.evaluation.timing import Batch, Timer, Timing, timer_for, traffic_of
+from tensoracle_cli.ir import steps
 from tensoracle_cli.ir.precision import FP16, FP32, AnyPrecision
 from tensoracle_cli.metrics.regression import Change, Earlier
 from tensoracle_cli.metrics.tally import tally
@@ -29,6 +34,9 @@ from tensoracle_cli.quantization.formats import FAST_FORMS, PASS_DEFAULT, faster
 from tensoracle_cli.samples.samples import GENERATED, Samples
 
 _MUCH_WIDER = 4  # Times the data's size, for a range of shapes to be worth a word.
+_MOST_BATCHES = 64
+_GENERATED_TOKENS = 64
+_GENERATIONS = 3
 _SLOWER = 1.02  # Times are not good to less than this.
 
 
@@ -43,6 +51,10 @@ class Measured:
     speedup: float = 1.0  # Of the median GPU time, over the first row's.
     speedup_over_fp16: float | None = None
     kernels: list[Kernel] | None = None
+    rows_per_second: float | None = None  # Host to host, along the first input's first axis.
+    first_token_ms: float | None = None  # With --generate: from the prompt to its first token.
+    tokens_per_second: float | None = None  # And after that, host to host, in all the rows.
+    speedup_over_torch: float | None = None  # Of the mean GPU time, over torch.compile's.
 
 
 @dataclass
@@ -50,7 +62,9 @@ class Benched:
     source: Path
     device: Device
     iterations: int
-    shapes: dict[str, Shape] = field(default_factory=dict)
+    shapes: dict[str, Shape] = field(default_factory=dict)  # Of the largest batch.
+    batches: int = 1
+    torch: dict[str, Timing] = field(default_factory=dict)  # By the way in which it was run.
     measured: dict[AnyPrecision, Measured] = field(default_factory=dict)
     skipped: dict[AnyPrecision, str] = field(default_factory=dict)
     errors: dict[AnyPrecision, TensoracleError] = field(default_factory=dict)
@@ -78,9 +92,12 @@ def bench(
     listener: Listener,
     *,
     kernels: bool = False,
+    against_torch: bool = False,
     earlier: Earlier | None = None,
 ) -> Benched:
     source, config = setup
+    if against_torch and (not source.pytorch or source.generates):
+        raise InputError("--against torch takes a checkpoint or a file with module(path), and no --generate")
     target = source.target()
     benched = Benched(source.path, choose_device("gpu", target, [*asked, FP16]), iterations)
     benched.gpu = target.require_gpu().name
@@ -89,19 +106,22 @@ def bench(
     model = LoadedModel(source, target, data)
     plans = PlanCache(listener)
     # Every precision gets the first one's inputs, and its outputs are compared with the first one's.
-    inputs: Mapping[str, Array] = {}
-    first_outputs: Mapping[str, Array] = {}
+    traffic: list[Batch] = []
+    first_outputs: Outputs | None = None
     ranges: Mapping[str, InputShape] = {}
     placed = []
 
     def measure(variant: Variant) -> Measured:
-        nonlocal inputs, first_outputs, ranges
+        nonlocal traffic, first_outputs, ranges
         built = plans.obtain(request_for_variant(model, variant), load=True)
         ranges = ranges or variant.shapes.profile
-        inputs = inputs or next(data.or_generated(variant.graph.io, ranges, config.values))
-        with timer_for(built, target, inputs) as timer:
-            first_outputs = first_outputs or timer.outputs
-            measured = _measure(timer, built, first_outputs, warmup, iterations)
+        traffic = traffic or traffic_of(
+            partial(data.or_generated, variant.graph.io, ranges, config.values), _MOST_BATCHES
+        )
+        with timer_for(built, target, traffic) as timer:
+            outputs = spooled(map(timer.runner.run, traffic))
+            first_outputs = first_outputs or outputs
+            measured = _measure(timer, built, _worst_error(outputs, first_outputs), warmup, iterations)
             measured.kernels = timer.kernels() if kernels else None
         return measured
 
@@ -124,14 +144,33 @@ def bench(
                 benched.errors[precision] = error
     if benched.error and not benched.measured:
         raise benched.error
-    benched.shapes = {name: array.shape for name, array in inputs.items()}
+    benched.shapes = {name: array.shape for name, array in traffic[-1].items()}
+    benched.batches = len(traffic)
     _compare_times(benched.measured)
-    advice = (*_slower(benched.measured), faster_forms(placed), _wide_range(ranges, benched.shapes))
+    is_one_range = not (data.from_samples or config.axes or config.pad or source.generates)
+    advice = (
+        *_slower(benched.measured),
+        faster_forms(placed),
+        _wide_range(ranges, benched.shapes) if is_one_range else None,
+    )
     benched.notes = list(filter(None, (*advice, None if data else GENERATED)))
-    benched.record = record_of("bench", model, config, [inputs])
+    benched.record = record_of("bench", model, config, traffic)
+    if against_torch and source.pytorch:
+        _add_torch(benched, source.pytorch.timed(traffic, -(-iterations // len(traffic))))
     if earlier:
         hold_against(earlier, benched)
     return benched
+
+
+def _add_torch(benched: Benched, found: Mapping[str, list[float] | str]) -> None:
+    for way, times in found.items():
+        if isinstance(times, str):
+            benched.notes.append(f"PyTorch could not be timed {way}: {times}")
+        else:
+            benched.torch[way] = Timing.of(times)
+    if compiled := benched.torch.get("compiled"):
+        for row in benched.measured.values():
+            row.speedup_over_torch = compiled.mean_ms / row.gpu.mean_ms
 
 
 def hold_against(earlier: Earlier, benched: Benched) -> None:
@@ -159,20 +198,43 @@ def _precisions(model: LoadedModel, config: BuildConfig, asked: Sequence[AnyPrec
     return [FP32, *offered, *(FAST_FORMS if offered is PASS_DEFAULT else ())]
 
 
-def _measure(timer: Timer, built: Built, first_outputs: Mapping[str, Array], warmup: int, iterations: int) -> Measured:
-    host_times = timer.host_milliseconds(warmup, iterations)
+def _measure(timer: Timer, built: Built, error: float | None, warmup: int, iterations: int) -> Measured:
+    runner = timer.runner
+    first_token_ms = None
+    if isinstance(runner, StepRunner):
+        first_token_ms, host_times = _generation_times(runner, timer.batches, timer.plan.cache_positions or 0)
+    else:
+        host_times = timer.host_milliseconds(warmup, iterations)
+    per_second = 1e3 / statistics.fmean(host_times)
+    rows = statistics.fmean(math.prod(next(iter(batch.values())).shape[:1]) if batch else 1 for batch in timer.batches)
     return Measured(
-        gpu=Timing.of(timer.gpu_milliseconds(0, iterations)),
+        gpu=Timing.of([time for times in timer.gpu_milliseconds(warmup, iterations) for time in times]),
         host_to_host=Timing.of(host_times),
-        inferences_per_second=1e3 * len(host_times) / sum(host_times),
-        device_bytes=timer.runner.device_bytes(),
+        inferences_per_second=per_second,
+        device_bytes=runner.device_bytes(),
         plan_bytes=built.entry.manifest.plan_bytes,
-        relative_l2_error=_worst_error(timer.outputs, first_outputs),
+        relative_l2_error=error,
+        rows_per_second=rows * per_second,
+        first_token_ms=first_token_ms,
+        tokens_per_second=first_token_ms and rows * per_second,
     )
 
 
-def _worst_error(outputs: Mapping[str, Array], first_outputs: Mapping[str, Array]) -> float | None:
-    errors = [verdict.comparison.relative_l2_error for verdict in tally([outputs], [first_outputs]).values()]
+def _generation_times(runner: StepRunner, batches: Sequence[Batch], context: int) -> tuple[float, list[float]]:
+    """With each batch as the prompts: the median milliseconds to the first token, and those of a step after it."""
+    first = []
+    later = []
+    for batch in [*batches] * -(-_GENERATIONS // len(batches)):
+        lengths = batch[steps.MASK].astype(bool).sum(1).clip(1, context - 1)
+        prompts = [ids[:length].tolist() for ids, length in zip(batch[steps.IDS], lengths, strict=True)]
+        generated = generate_tokens(runner, prompts, _GENERATED_TOKENS, context)
+        first.append(1e3 * generated.first_token_seconds)
+        later.append(1e3 * generated.later_seconds / (max(len(row.tokens) for row in generated.rows) - 1))
+    return statistics.median(first), later
+
+
+def _worst_error(outputs: Outputs, first_outputs: Outputs) -> float | None:
+    errors = [verdict.comparison.relative_l2_error for verdict in tally(outputs, first_outputs).values()]
     return None if None in errors else max(error or 0.0 for error in errors)
 
 

@@ -71,7 +71,7 @@ def check(
     if chosen.kind == "gpu" or target.asked_sm:
         target.require(required)
     fp32 = open_reference(setup, data, listener, required, backend=backend)
-    outputs = list(fp32.plain.graph.outputs)
+    outputs = list(fp32.plain.graph.io.outputs)
     fp32.require_usable(limits)
     opinion = second_opinion.SecondOpinion(fp32) if second_opinion.is_asked_for(reference) else None
     stored = fp32.references(reference) if reference and not opinion else None
@@ -86,7 +86,9 @@ def check(
     if opinion and not fp32.is_as_written:
         precisions = list(dict.fromkeys([FP32, *precisions]))
     if precisions != [FP32]:
-        kept_layers(fp32.plain.graph, config.rules)  # A rule that names no layer is the fault of no one precision.
+        kept_layers(
+            fp32.plain.definition.graph, config.rules
+        )  # A rule that names no layer is the fault of no one precision.
     judge = Judge(fp32, chosen, references, limits, rounding, survive=True)
     rows = [
         judge.row(config.at(precision), required=precision in required)
@@ -147,7 +149,7 @@ def _notes(fp32: Fp32Reference, references: References | None, limits: Limits) -
 
 def _unreferenced(fp32: Fp32Reference, references: References, limits: Limits) -> list[str]:
     """The outputs that the reference lacks. One that has a limit of its own must not go unjudged."""
-    outputs = fp32.plain.graph.outputs
+    outputs = fp32.plain.graph.io.outputs
     paired = {name for batch in references for name in pair_names(outputs, batch).values()}
     for name in limits.named_outputs(outputs):
         if name not in paired:

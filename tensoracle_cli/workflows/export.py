@@ -6,6 +6,7 @@ from tensoracle_cli.engine.target import require
 from tensoracle_cli.errors import InputError, listing
 from tensoracle_cli.files import require_writable
 from tensoracle_cli.ir.operators import Op
+from tensoracle_cli.ir.skipping import POSITIONS, ROWS
 from tensoracle_cli.model.config_file import Setup
 from tensoracle_cli.model.model import LoadedModel
 from tensoracle_cli.plans import onnx_files
@@ -33,7 +34,11 @@ def export(setup: Setup, path: Path, opset: int | None, listener: Listener) -> o
         listener.warn(f"ONNX has no assertions, so these are left out: {listing(assertions)}")
     if variant.placement and (advice := faster_forms([variant.precision])):
         listener.note(f"note: {advice}")
-    if variant.padding:
+    if variant.padding.skipping:
+        listener.note(
+            f"note: the file has two more inputs, {POSITIONS} and {ROWS}; docs/shapes.md shows how to fill them"
+        )
+    if variant.padding.inputs:
         listener.note("note: the file pads nothing, so its runner must fill each batch up to a profile's size")
     exported = onnx_files.export(variant, path, opset)
     if exported.opset < 23 and variant.placement and any(node.op is Op.ATTENTION for node in variant.graph.nodes):

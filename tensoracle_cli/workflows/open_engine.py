@@ -4,7 +4,7 @@ import inspect
 import os
 import sys
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from types import CodeType
@@ -12,7 +12,7 @@ from typing import Any
 
 from tensoracle_cli.cache import digest
 from tensoracle_cli.cache.manifest import Json
-from tensoracle_cli.declaration import EngineBuild, EngineIO, io_to_json, require_io
+from tensoracle_cli.declaration import EngineBuild, EngineIO, io_to_json, parse_axis_ranges, require_io
 from tensoracle_cli.engine.target import Target
 from tensoracle_cli.errors import InputError
 from tensoracle_cli.ir.precision import FP16, FP32
@@ -55,17 +55,21 @@ def open_engine(
     graph_version: int | str,
     weights: Sequence[str | os.PathLike[str]] = (),
     io: EngineIO | None = None,
+    axes: Mapping[str, str] | None = None,
 ) -> Engine:
     """Build a plan from `define(network)`, or reuse the cached one without calling `define`.
 
     The key holds these arguments, the contents of the `weights` files, the target, the library and the source of
     `define`. Change `graph_version` when anything else that shapes the network changes, such as a helper function
     or a value that `define` closes over.
+
+    `axes` is as `--axis`: `{"length": "32,64,1:64:512"}` gives a profile for each size or range.
     """
     if isinstance(weights, str | os.PathLike):
         raise InputError("weights is a tuple of paths", hint=f"Write weights=({str(weights)!r},).")
     if not callable(define) or not isinstance(declaration, EngineBuild) or not isinstance(io, EngineIO | None):
         raise InputError("open_engine takes a function, an EngineBuild and, as io, an EngineIO")
+    config = BuildConfig(axes={axis: parse_axis_ranges(str(sizes)) for axis, sizes in (axes or {}).items()})
     target = Target.here()
     files = [file for path in weights for file in weight_files(Path(path))]
     target.require([FP16])  # Every GPU in the table has it. The network's own types are checked once it exists.
@@ -79,6 +83,7 @@ def open_engine(
             "shapes": {key: str(shape) for key, shape in declaration.inputs.items()},
             "optimization_level": declaration.settings.optimization_level,
             "io": io and io_to_json(io),
+            **({"axes": {axis: str(sizes) for axis, sizes in config.axes.items()}} if config.axes else {}),
         }
 
     def read() -> SourceNetwork:
@@ -94,10 +99,10 @@ def open_engine(
         graph = definition.graph
         if io:
             require_io(io, graph.io)
-        shapes = resolve_shapes(graph, BuildConfig(), declaration.inputs, {}, Samples())
+        shapes = resolve_shapes(graph, config, declaration.inputs, {}, Samples())
         shapes.require_all(graph)
         narrowest = parse_precision(graph.narrow_types[-1]) if graph.narrow_types else FP32
-        return Variant(definition, BuildConfig(), shapes, narrowest, audit_constants(graph))
+        return Variant(definition, config, shapes, narrowest, audit_constants(graph))
 
     names = {"source": "define", "weights": [file.name for file in files]}
     request = PlanRequest(str(name), target, describe, names, variant)

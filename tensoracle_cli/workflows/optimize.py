@@ -4,6 +4,7 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from tensoracle_cli.cache.manifest import Manifest, beside
 from tensoracle_cli.declaration import AxisRanges
@@ -19,22 +20,33 @@ from tensoracle_cli.model.config import BuildConfig
 from tensoracle_cli.model.config_file import Setup, config_text
 from tensoracle_cli.oracle.backend import Backend
 from tensoracle_cli.plans import onnx_files, result_folder
-from tensoracle_cli.plans.result_folder import CONFIG, ONNX, PLAN, POLICY, REPORT, SCALES
+from tensoracle_cli.plans.opening import open_data
+from tensoracle_cli.plans.processor_files import copy_processor
+from tensoracle_cli.plans.result_folder import CONFIG, ONNX, PLAN, POLICY, PROCESSOR, REPORT, SCALES
 from tensoracle_cli.process import progress
 from tensoracle_cli.process.listener import Listener
 from tensoracle_cli.process.time_limit import TimeLimit
 from tensoracle_cli.quantization.formats import FAST_FORMS
 from tensoracle_cli.quantization.policy import Policy, policy_text
 from tensoracle_cli.samples.options import SampleOptions
-from tensoracle_cli.samples.samples import Samples
 from tensoracle_cli.search.candidates import Candidate
-from tensoracle_cli.search.ranges import axis_ranges, with_explicit_ranges
+from tensoracle_cli.search.profiles import ProfileChoices
+from tensoracle_cli.search.ranges import axis_ranges, open_axes, with_explicit_ranges
 from tensoracle_cli.search.sample_checks import padding_mask, split_samples
-from tensoracle_cli.search.schedule import CandidateSearch
+from tensoracle_cli.search.schedule import CandidateSearch, Tuning
+from tensoracle_cli.search.speed import Trial
 from tensoracle_cli.search.widening import Split
 from tensoracle_cli.sources.source import Source
 
 _OLDEST_DEFAULT_SM = 80
+
+
+class Scope(NamedTuple):
+    """What the search may try."""
+
+    precisions: Sequence[AnyPrecision] = ()  # By default all.
+    is_thorough: bool = False
+    is_portable: bool = False  # The plan must not need our runner, unless a flag asks for that.
 
 
 @dataclass
@@ -53,12 +65,14 @@ class Optimized:
     earlier_files: list[str] = field(default_factory=list)  # An earlier run's, where this one has found no plan.
     manifest: Manifest | None = None  # Of the plan.
     stopped_early: bool = False
+    trials: list[Trial] = field(default_factory=list)  # The steps of the search for speed.
+    notes: list[str] = field(default_factory=list)
 
 
 def optimize(
     setup: Setup,
-    asked: Sequence[AnyPrecision],
-    samples: Samples,
+    scope: Scope,
+    data: SampleOptions,
     limits: Limits,
     folder: Path,
     device: str,
@@ -66,6 +80,7 @@ def optimize(
     time_limit: TimeLimit,
     listener: Listener,
 ) -> Optimized:
+    setup, samples = open_data(setup, data, listener)
     if len(samples.batches) < 2:
         raise _too_few_samples("two samples", is_raw=samples.is_raw)
     limits = replace(limits, padding=samples.padding)
@@ -73,15 +88,17 @@ def optimize(
     fp32 = open_reference(setup, samples, listener, widens=True, backend=backend)
     if fp32.is_as_written:
         raise InputError(f"{fp32.plain.definition.name} places its own types, so there is nothing to choose")
+    free_axes = open_axes(fp32.plain)
     config, from_samples = with_explicit_ranges(fp32.plain, samples, on_gpu=chosen_device.kind == "gpu")
     fp32 = replace(fp32, plain=fp32.model.at(config))
     fp32.require_usable(limits)
-    precisions = _precisions(fp32, asked)
+    precisions = _precisions(fp32, scope.precisions)
     seen, held_out = split_samples(fp32)
     if not held_out:
         raise _too_few_samples("two samples that differ", is_raw=samples.is_raw)
     fp32.plain.require_runnable_optimum()
-    if not limits.masks and (mask := padding_mask(fp32)):
+    mask = next(iter(limits.masks), None) or padding_mask(fp32)
+    if mask and not limits.masks:
         listener.note(f"note: padding is fitted to and judged as well; --mask {mask} leaves it out")
     if from_samples:
         ranges = listing(f"{name}={sizes}" for name, sizes in from_samples.items())
@@ -90,18 +107,28 @@ def optimize(
             "--axis NAME=MIN:OPT:MAX sets one"
         )
     result = Optimized(setup.source, folder, chosen_device, seen, held_out, axis_ranges(fp32.plain), list(from_samples))
+    may_pad = samples.is_raw and not scope.is_portable and not fp32.graph.is_step
+    profiles = ProfileChoices(fp32, free_axes, None if fp32.graph.is_step else mask, may_pad=may_pad)
+    if not (samples.is_raw or scope.is_portable):
+        result.notes += profiles.advice()
     try:
         with (
             tempfile.TemporaryDirectory(prefix=".optimize.", suffix=".partial", dir=folder.resolve().parent) as name,
             progress.scratch(Path(name)),
         ):
             split = Split(fp32, fp32.on_samples(seen), fp32.on_samples(held_out))
-            search = CandidateSearch(split, precisions, limits, chosen_device, Path(name))
+            search = CandidateSearch(
+                split, precisions, limits, chosen_device, Path(name), Tuning(profiles.changes, scope.is_thorough)
+            )
             result.chosen = search.run(time_limit)
             result.candidates = search.candidates
+            result.trials = search.trials
             result.stopped_early = time_limit.has_stopped
             del search  # With the variant that it holds.
-            _write_results(result, fp32, Path(name, "staged"))
+            staged = Path(name, "staged")
+            staged.mkdir()
+            copy_processor(setup, data, staged / PROCESSOR)
+            _write_results(result, fp32, staged)
     except OSError as error:
         raise unwritable(folder, error) from error
     return result
@@ -153,18 +180,18 @@ def _write_results(result: Optimized, fp32: Fp32Reference, staged: Path) -> None
         result.earlier_files = result_folder.results_in(folder)
         result.files = [REPORT]
         return
-    staged.mkdir()
     variant = fp32.variant(chosen.config)
     entry = fp32.plan_of(variant).entry
     assert entry.content is not None
     write_whole(staged / PLAN, entry.content)
     write_whole(beside(staged / PLAN), entry.manifest.encode())
     try:
-        onnx_files.export(variant, staged / ONNX)
+        onnx_files.export(variant, staged / ONNX, own_inputs=True)
     except (BuildError, UnsupportedError) as error:
         fp32.listener.warn(f"there is no {ONNX}: {error.message}")
 
-    config = replace(fp32.config, precision=chosen.precision, policy=Policy(), keep=())
+    result.axes = axis_ranges(variant)
+    config = replace(chosen.config, scales=fp32.config.scales, policy=Policy(), keep=())
     # A narrow file at its own precision is built as it is written, unless a policy has it widened, as it was here.
     if variant.placement and (variant.config.rules or variant.config.widen):
         policy = Policy(variant.config.rules, variant.placement.precision, variant.definition.made_for, folder / POLICY)
@@ -196,6 +223,10 @@ def _arguments(source: Source, config: BuildConfig, file: Path) -> list[str]:
     }
     tables["--lowering"] = config.lowerings
     words += [word for name in config.pad for word in ("--pad", name)]
+    if config.skip_padding:
+        words += ["--skip-padding", config.skip_padding]
+    if source.generates:
+        words += ["--generate", "--context", str(config.context)]
     for flag, given in tables.items():
         words += [word for name, value in given.items() for word in (flag, f"{name}={value}")]
     if config.accumulate is not Float.FP32:

@@ -10,7 +10,7 @@ import numpy as np
 from tensoracle_cli.arrays import Array
 from tensoracle_cli.declaration import EngineIO, InputShape
 from tensoracle_cli.engine.device import Device, choose_device, oracle_because
-from tensoracle_cli.engine.runner import Runner
+from tensoracle_cli.engine.stepping import runner_for
 from tensoracle_cli.engine.target import Target
 from tensoracle_cli.errors import InputError, UnsupportedError
 from tensoracle_cli.files import require_writable
@@ -60,7 +60,7 @@ def run(
     files = _destinations(path, data)
     with ExitStack() as stack:
         if is_plan:
-            opened = _open_plan(setup, device, stack)
+            opened = _open_plan(setup, device, rounding, stack)
         else:
             opened = _open_model(setup, data, device, rounding, listener, stack)
         require_format(files[0], opened.io.outputs)
@@ -135,7 +135,7 @@ def _open_oracle(
     oracle = Oracle(variant.graph, rounding)
 
     def evaluate(inputs: Mapping[str, Array]) -> Mapping[str, Array]:
-        variant.shapes.require_served(inputs)
+        variant.require_served(inputs)
         outputs = oracle.run(inputs)
         for warning in (*variant.warnings, *filter(None, [oracle.first_overflow()])):
             listener.warn(warning)
@@ -144,21 +144,28 @@ def _open_oracle(
     return Opened(device, str(variant.precision), variant.graph.io, variant.shapes.profile, evaluate)
 
 
-def _open_plan(setup: Setup, device: str, stack: ExitStack) -> Opened:
+def _open_plan(setup: Setup, device: str, rounding: str, stack: ExitStack) -> Opened:
     source, config = setup
     precision = config.precision
     if source.weights or config.scales or config.shapes or source.settings or config.keeps_layers or source.sm:
         raise InputError("a plan is already built, so it takes no WEIGHTS, --shape, --set, --keep, --policy or --sm")
     if config.accumulate is not Float.FP32 or config.values or config.axes or config.pad or config.lowerings:
         raise InputError("a plan is already built, so it takes no --accumulate, --values, --axis, --pad or --lowering")
+    if config.skip_padding or config.context or source.generates:
+        raise InputError("a plan is already built, so it takes no --skip-padding, --generate or --context")
     plan = plan_files.read_plan(source.path)
     built_at = plan.manifest.precision if plan.manifest else None
     if precision is not None and str(precision) != built_at:
         raise InputError(f"--precision {precision} was given, but the plan is {built_at or 'of unknown precision'}")
+    if source.path.is_dir() and (chosen := choose_device(device, source.target(), [])).kind == "cpu":
+        from tensoracle_cli.plans.folder_oracle import FolderOracle
+
+        oracle = FolderOracle(source.path, rounding)
+        return Opened(chosen, built_at, oracle.manifest.io, oracle.manifest.profile, oracle.run)
     if device == "cpu":
-        raise UnsupportedError("the oracle cannot run a plan", hint="Give it the recipe or the ONNX file.")
+        raise plan_files.no_oracle_for_a_plan()
     target = plan_files.target_for(plan, source)
     loaded = load_plan(plan.content, target, None, manifest=plan.manifest)
     with running(built_at):
-        runner = stack.enter_context(Runner(loaded))
-    return Opened(choose_device("gpu", target, []), built_at, loaded.io, loaded.served, runner.run)
+        runner = stack.enter_context(runner_for(loaded))
+    return Opened(choose_device("gpu", target, []), built_at, loaded.served_io, loaded.served, runner.run)

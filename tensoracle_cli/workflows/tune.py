@@ -103,7 +103,7 @@ def tune(
 def _tunable_precision(fp32: Fp32Reference, config: BuildConfig, limits: Limits, device: Device) -> Precision:
     """The config's precision. Raises for whatever would end the search late."""
     fp32.require_usable(limits)
-    if not limits.applies_to(str(config.precision), fp32.graph.outputs):
+    if not limits.applies_to(str(config.precision), fp32.graph.io.outputs):
         raise UnsupportedError(f"none of the limits applies to {config.precision}")
     variant = fp32.variant(config)
     if variant.placement is None:

@@ -5,7 +5,10 @@ from pathlib import Path
 
 import pytest
 
+from helpers.checkpoints import needs_hub, needs_samples, sentences, write_lines, write_tokenizer
+from helpers.padded_batches import BERT
 from helpers.searches import SAMPLES, model, optimized
+from tensoracle_cli import load
 
 
 @pytest.mark.gpu
@@ -38,3 +41,32 @@ def test_with_no_time_at_all_fp32_is_still_measured_and_nothing_is_called_failed
     assert fp32["status"] == "chosen" and fp32["measured"] and fp32["gpu_ms"] and fp32["samples_judged"] == 1
     assert result["stopped_early"] and {each["status"] for each in others} == {"skipped"}
     assert not list(Path().glob(".*"))
+
+
+@pytest.mark.gpu
+@needs_samples
+def test_the_search_for_speed_reports_each_step_and_keeps_only_what_it_has_confirmed(cli):
+    cli("example", "bert", ".")
+    samples = ("--samples", write_lines("texts.txt", sentences(44, 30)), "--processor", write_tokenizer("words"))
+    line = ("optimize", *BERT, *samples, "-p", "int8row-fp16", "--min-row-cosine", 0.99, "-o", "best", "--json")
+    result = cli(*line, "--effort", "thorough").json
+    changes = " ".join(step["change"] for step in result["steps"])
+    assert all(flag in changes for flag in ("--pad length", "--skip-padding attention_mask", "--lowering"))
+    assert all(step["gain"] and step["kept"] == (step["reason"] is None) for step in result["steps"])
+    assert all(step["gain"] > 1.02 for step in result["steps"] if step["kept"])
+    assert "cache miss" not in cli(*shlex.split(result["gate"])[1:]).err
+    with load("best") as loaded:
+        assert loaded.run(loaded.prepare(["a cat", "a " * 60]))["embedding"].shape[0] == 2
+    assert not any("pad" in step["change"] for step in cli(*line, "--portable").json["steps"])
+
+
+@pytest.mark.gpu
+@needs_hub
+def test_bench_times_pytorch_beside_our_plans(cli):
+    Path("model.py").write_text(
+        "import torch\ndef module(path):\n    return torch.nn.Linear(64, 64), {'input': torch.ones(4, 64)}\n"
+    )
+    result = cli("bench", "model.py", "-p", "fp16", "--against", "torch", "--json").json
+    assert result["torch"].keys() == {"eager", "compiled"}, result["notes"]
+    ours = result["precisions"]["fp16"]
+    assert ours["speedup_over_torch"] == result["torch"]["compiled"]["mean_ms"] / ours["gpu"]["mean_ms"]

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from helpers import RECIPES, inputs, normal, onnx_model, outputs
 from tensoracle_cli.cache.manifest import read_manifest
 from tensoracle_cli.declaration import InputShape
-from tensoracle_cli.engine.profiles import Padding
+from tensoracle_cli.engine.profiles import Padding, first_fitting, padded_to
 
 BERT = (RECIPES / "bert.py", "weights.safetensors")
 
@@ -26,6 +26,17 @@ def model_of(body, output="[batch, length, 4]"):
 def built(cli, *arguments):
     cli("build", *arguments, "--sm", 89, "-o", "model.plan")
     return read_manifest(Path("model.plan.json"))
+
+
+def padded_up(padding, batch, profiles):
+    shapes = {name: array.shape for name, array in batch.items()}
+    shapes = padding.padded_shapes(shapes, profiles[first_fitting(shapes, list(map(padding.taken_by, profiles)))])
+    return {name: padded_to(array, shapes[name]) for name, array in batch.items()}
+
+
+def cut(padding, found, batch):
+    shapes = {name: array.shape for name, array in batch.items()}
+    return {name: each[tuple(map(slice, padding.cut_shape(name, each.shape, shapes)))] for name, each in found.items()}
 
 
 def test_axes_multiply_into_profiles_with_the_tightest_first(cli):
@@ -57,9 +68,9 @@ def test_a_padded_bert_gives_the_outputs_of_an_unpadded_one(cli):
     batch = dict(np.load("inputs.npz"))
     expected = outputs(cli, *BERT, "--input", "inputs.npz")
     padding = Padding.from_json(manifest.padding)
-    padded = padding.padded(batch, manifest.profiles)
+    padded = padded_up(padding, batch, manifest.profiles)
     assert padded["input_ids"].shape == (8, 16) and str(manifest.profile["input_ids"]) == "1x1:8x32:8x32"
-    found = padding.cut(outputs(cli, *BERT, *inputs("padded.npz", **padded)), batch)
+    found = cut(padding, outputs(cli, *BERT, *inputs("padded.npz", **padded)), batch)
     for name, array in expected.items():
         np.testing.assert_allclose(found[name], array, atol=1e-5)
 
@@ -85,12 +96,12 @@ def test_padding_that_would_change_an_output_is_refused(cli, body, output):
 @given(st.integers(1, 40), st.integers(1, 4))
 def test_a_batch_is_padded_to_the_first_profile_that_serves_it_and_cut_back(length, rows):
     profiles = [{"x": InputShape.ranged((1, low), (1, high), (4, high))} for low, high in ((8, 8), (12, 20), (1, 40))]
-    padding = Padding([("x", 1)], {("y", 0): ("x", 1), ("y", 1): ("x", 1)})
+    padding = Padding([("x", 1)], {("y", 0): ("x", 1), ("y", 1): ("x", 1)}, names=["length"])
     assert Padding.from_json(json.loads(json.dumps(padding.to_json()))) == padding
     x = normal(rows, length)
-    padded = padding.padded({"x": x}, profiles)["x"]
+    padded = padded_up(padding, {"x": x}, profiles)["x"]
     assert padded.shape == (rows, 8 if length <= 8 else max(length, 12))
-    np.testing.assert_allclose(padding.cut({"y": padded.T @ padded}, {"x": x})["y"], x.T @ x, atol=1e-5)
+    np.testing.assert_allclose(cut(padding, {"y": padded.T @ padded}, {"x": x})["y"], x.T @ x, atol=1e-5)
 
 
 def test_optimize_keeps_the_profiles_the_padding_and_the_lowerings(cli):

@@ -19,6 +19,7 @@ from tensoracle_cli.support import sm_names
 
 if TYPE_CHECKING:
     from tensoracle_cli.search.candidates import Candidate
+    from tensoracle_cli.search.speed import Trial
     from tensoracle_cli.workflows.optimize import Optimized
 
 
@@ -85,6 +86,17 @@ def _candidate_json(result: "Optimized", candidate: "Candidate") -> dict[str, An
     }
 
 
+def _trial_json(trial: "Trial") -> dict[str, Any]:
+    return {
+        "precision": str(trial.precision),
+        "change": trial.description,
+        "gpu_ms": trial.candidate.gpu_ms,
+        "gain": trial.gain,
+        "kept": trial.is_kept,
+        "reason": trial.reason,
+    }
+
+
 def _serves_json(result: "Optimized") -> dict[str, Any] | None:
     if result.manifest is None:
         return None
@@ -128,6 +140,8 @@ def optimized_json(result: "Optimized", gate: str | None) -> dict[str, Any]:
         "chosen": result.chosen and _candidate_json(result, result.chosen) | more,
         "serves": _serves_json(result),
         "candidates": [_candidate_json(result, each) for each in result.candidates],
+        "steps": [_trial_json(each) for each in result.trials],
+        "notes": result.notes,
         "files": [result.folder / name for name in result.files],
         "earlier_files": [result.folder / name for name in result.earlier_files],
         "gate": gate,

@@ -31,6 +31,8 @@ def benched_json(benched: "Benched") -> dict[str, Any]:
         "device_description": benched.device.description,
         "shapes": benched.shapes,
         "iterations": benched.iterations,
+        "batches": benched.batches,
+        "torch": {way: asdict(timing) for way, timing in benched.torch.items()} or None,
         "precisions": {str(name): asdict(row) for name, row in benched.measured.items()},
         "skipped": {str(name): reason for name, reason in benched.skipped.items()},
         "errors": {str(name): error.message for name, error in benched.errors.items()},
@@ -63,11 +65,14 @@ def benched_document(benched: "Benched") -> Document:
         for name, row in benched.measured.items()
     ]
     shapes = ", ".join(f"{name} {format_shape(shape)}" for name, shape in benched.shapes.items())
+    batches = f"{benched.batches} batches in turn, up to " if benched.batches > 1 else ""
     first = next(iter(benched.measured), "fp32")
     blocks: list[Line | Table] = [
         Line(f"On {benched.device.description}."),
-        Line(f"{benched.iterations} inferences of {shapes}."),
+        Line(f"{benched.iterations} inferences of {batches}{shapes}."),
         Table(columns, rows),
+        *_of_generation(benched),
+        *_beside_torch(benched),
         Line(f"The speed-ups are in GPU time. The error is the worst output's, against {first}.", "quiet"),
         *(Line(f"{name}: skipped: {reason}", "quiet") for name, reason in benched.skipped.items()),
         *(Line(f"{name}: not timed: {error.message}", "bad") for name, error in benched.errors.items()),
@@ -82,6 +87,39 @@ def benched_document(benched: "Benched") -> Document:
     ]
     plot = Plot("scatter", "Error against latency", points, "median GPU time, ms", "relative L2 error")
     return Document(f"tensoracle bench: {benched.source.name}", blocks, [plot])
+
+
+def _of_generation(benched: "Benched") -> list[Line | Table]:
+    rows = [
+        [str(name), figure(row.first_token_ms), f"{row.tokens_per_second:,.0f}"]
+        for name, row in benched.measured.items()
+        if row.tokens_per_second
+    ]
+    columns = [
+        Column("", unbroken=True),
+        Column("first token, ms", numeric=True),
+        Column("tokens a second", numeric=True),
+    ]
+    return [Line("An inference is one step. With the data as prompts:"), Table(columns, rows)] if rows else []
+
+
+def _beside_torch(benched: "Benched") -> list[Line | Table]:
+    compiled = benched.torch.get("compiled")
+    timings = {f"PyTorch, {way}": timing for way, timing in benched.torch.items()}
+    timings |= {str(name): row.gpu for name, row in benched.measured.items()}
+    rows = [
+        [name, figure(timing.mean_ms), f"{compiled.mean_ms / timing.mean_ms:.2f}x" if compiled else "-"]
+        for name, timing in timings.items()
+    ]
+    columns = [
+        Column("", unbroken=True),
+        Column("mean", "GPU ms", numeric=True),
+        Column("compiled", "over", numeric=True),
+    ]
+    how = Line(
+        "PyTorch is in fp16. Compiled, it has a CUDA graph for each shape, with lengths rounded up to 16.", "quiet"
+    )
+    return [Table(columns, rows), how] if benched.torch else []
 
 
 def _kernels(precision: str, kernels: list["Kernel"]) -> list[Line | Table]:

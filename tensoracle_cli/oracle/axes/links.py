@@ -72,6 +72,11 @@ class Links:
         return made
 
 
+def is_input_size(factor: Factor) -> bool:
+    """Whether a dynamic factor has the size of an input's axis, perhaps after broadcasting. A slice of one has not."""
+    return isinstance(factor.source, InputAxis | _Broadcast)
+
+
 def _broadcast_sizes(axis: Axis) -> frozenset[Hashable]:
     source = axis[0].source
     if len(axis) == 1 and isinstance(source, _Broadcast):

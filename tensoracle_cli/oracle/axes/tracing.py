@@ -18,7 +18,7 @@ from tensoracle_cli.oracle.axes.factors import (
     same_size,
     static_size,
 )
-from tensoracle_cli.oracle.axes.links import Links
+from tensoracle_cli.oracle.axes.links import Links, is_input_size
 from tensoracle_cli.oracle.axes.shape_values import ShapeValues, as_axis, as_number
 
 Traced = Sequence[Axis | None]  # None is an axis that cannot be followed.
@@ -66,6 +66,22 @@ class Axes:
             own = [axis for axis in own if axis]
         answers = [self._holds_positions(axis, other) for axis, other in zip(axes, own, strict=False) if axis and other]
         return False if False in answers else None if None in answers else True
+
+    def count_position_axes(self, mask: int, tensor: int) -> int:
+        """How many leading axes of a tensor are all the positions of a mask of two axes: 2, 1 if flattened, or 0."""
+        own = self.of(mask)
+        axes = self.of(tensor)
+        if len(axes) >= 2 and all(map(self._is_whole, axes, own)):
+            return 2
+        return 1 if axes and self._is_whole(axes[0], (*own[0], *own[1])) else 0
+
+    def _is_whole(self, axis: Axis, of_mask: Axis) -> bool:
+        return len(axis) == len(of_mask) and all(
+            ours.size == theirs.size
+            and (ours.size != DYNAMIC or is_input_size(ours))
+            and self._links.group(ours.source) == self._links.group(theirs.source)
+            for ours, theirs in zip(axis, of_mask, strict=True)
+        )
 
     def _holds_positions(self, axis: Axis, of_mask: Axis) -> bool | None:
         if is_from_constants(axis):

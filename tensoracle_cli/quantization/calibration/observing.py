@@ -43,7 +43,8 @@ class Observer:
         The graph runs only as far as the last of these layers. With `as_one`, all the batches go through a layer
         before any goes through the next.
         """
-        oracle = Oracle(self.graph, backend=self.backend, kept=ConstantCache(self.backend, is_for_one_sweep=as_one))
+        kept = ConstantCache(self.backend, 0 if as_one else None)  # A single sweep never comes back to a layer.
+        oracle = Oracle(self.graph, backend=self.backend, kept=kept)
         wanted = {product.node.outputs: product for product in products}
         places = [place for place, node in enumerate(oracle.schedule) if node.outputs in wanted]
         if not places:

@@ -1,7 +1,5 @@
 """Making the batches of raw samples. The processor runs in a child process, and its arrays are kept on disk."""
 
-import os
-import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -12,6 +10,7 @@ import numpy as np
 
 from tensoracle_cli.arrays import Array
 from tensoracle_cli.errors import InputError, listing
+from tensoracle_cli.hub.processors import do_without_torch
 from tensoracle_cli.hub.settings import label_numbers
 from tensoracle_cli.process import guard
 from tensoracle_cli.process.child import in_child
@@ -106,8 +105,7 @@ def _bytes_of(spooled: Spooled) -> bytes:
 
 def _encoded(request: RawRequest) -> Iterator[_Encoded]:
     """This runs in the child process."""
-    sys.modules["torch"] = None  # type: ignore[assignment]  # transformers would import it, and does without.
-    os.environ |= {"TRANSFORMERS_VERBOSITY": "error", "TRANSFORMERS_NO_ADVISORY_WARNINGS": "1"}
+    do_without_torch()
     encoder = _encoder(request)
     bounds = bounds_of(request.inputs, 0)
     for batch in _batches(request):

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from tensoracle_cli.declaration import MAX_AXIS
+from tensoracle_cli.declaration import MAX_AXIS, InputShape
 
 MASK = "attention_mask"
 
@@ -20,6 +20,10 @@ def bounds_of(inputs: Inputs, axis: int) -> SizeBounds:
     """What all the inputs that have this axis allow."""
     each = [axes[axis] for axes in inputs.values() if axis < len(axes)] or [SizeBounds()]
     return SizeBounds(max(bounds.lowest for bounds in each), min(bounds.highest for bounds in each))
+
+
+def bounds_within(profile: Mapping[str, InputShape]) -> Inputs:
+    return {name: tuple(map(SizeBounds, shape.min, shape.max)) for name, shape in profile.items()}
 
 
 def takes_pictures(inputs: Inputs) -> bool:

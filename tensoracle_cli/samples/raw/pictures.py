@@ -47,43 +47,52 @@ class PictureEncoder:
     def encode(self, rows: Sequence[Row]) -> dict[str, Array]:
         if len(rows[0].values) > 1:
             raise InputError("a model of pictures takes one --column")
-        pictures = [self._open(row) for row in rows]
+        return self.encode_pictures([self.open(row) for row in rows], rows[0].place)
+
+    def encode_pictures(self, pictures: Sequence[Array], place: str) -> dict[str, Array]:
+        """`place` names the first in a message."""
         try:
             made = dict(self._processor(pictures, return_tensors="np", input_data_format="channels_last"))
         except ValueError as error:
             hint = "If it leaves them in different sizes, pass --batch-size 1."
-            message = f"the processor refuses the batch from {rows[0].place}: {summary(error)}"
+            message = f"the processor refuses the batch from {place}: {summary(error)}"
             raise InputError(message, hint=hint) from error
         made.setdefault("pixel_mask", np.ones_like(made["pixel_values"][:, 0], np.int64))
         return {name: made[role] for name, role in self._roles.items()}
 
-    def _open(self, row: Row) -> Array:
-        """The picture as a viewer shows it, with eight bits a channel, and those last."""
-        from PIL import Image, ImageOps
+    def pixels_of(self, picture: Any, name: object) -> Array:
+        """A picture of Pillow's as a viewer shows it, with eight bits a channel, and those last."""
+        from PIL import ImageOps
+
+        return np.atleast_3d(_eight_bits(ImageOps.exif_transpose(picture), name).convert(self._mode))
+
+    def open(self, row: Row) -> Array:
+        from PIL import Image
 
         path = self._home / row.values[0]
         where = "" if row.place == row.values[0] else f"{row.place}: "
-        Image.MAX_IMAGE_PIXELS = None  # There is a limit of our own, which has a clearer message.
         try:
             require_file(path)
             with warnings.catch_warnings(action="ignore"), Image.open(path, formats=_FORMATS) as picture:
                 if picture.width * picture.height > MAX_PIXELS:
                     raise InputError(f"{path} has over {MAX_PIXELS:,} pixels, which is the limit")
-                return np.atleast_3d(_eight_bits(ImageOps.exif_transpose(picture), path).convert(self._mode))
+                return self.pixels_of(picture, path)
         except InputError as error:
             error.message = where + error.message
             raise
+        except Image.DecompressionBombError:  # Pillow's own limit is higher.
+            raise InputError(f"{where}{path} has over {MAX_PIXELS:,} pixels, which is the limit") from None
         except (OSError, ValueError, SyntaxError) as error:
             reason = "it is no picture" if isinstance(error, Image.UnidentifiedImageError) else error
             raise InputError(f"{where}cannot read {path}: {reason}") from error
 
 
-def _eight_bits(picture: Any, path: Path) -> Any:
+def _eight_bits(picture: Any, name: object) -> Any:
     """Pillow would clip deeper greys to white."""
     from PIL import Image
 
     if picture.mode.startswith("I;16"):
         return Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
     if picture.mode in ("I", "F"):
-        raise InputError(f"{path} has 32 bits a pixel, of no known range", hint="Save it with 8 or 16.")
+        raise InputError(f"{name} has 32 bits a pixel, of no known range", hint="Save it with 8 or 16.")
     return picture

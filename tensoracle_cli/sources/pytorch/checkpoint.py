@@ -1,12 +1,12 @@
 """A transformers checkpoint as a source: `hf:NAME[@REVISION]`, or a folder with config.json."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 from tensoracle_cli.cache import digest
-from tensoracle_cli.errors import InputError
+from tensoracle_cli.errors import InputError, UnsupportedError
 from tensoracle_cli.hub import download, tasks
 from tensoracle_cli.hub.extras import require_extra
 from tensoracle_cli.hub.settings import CONFIG, read_settings, sentence_modules
@@ -26,12 +26,13 @@ _WEIGHTS = ("model.safetensors", "model.safetensors.index.json")  # In the order
 
 
 class Checkpoint(PyTorchModel):
-    def __init__(self, path: Path, task: str | None, revision: str | None) -> None:
+    def __init__(self, path: Path, task: str | None, revision: str | None, *, generates: bool = False) -> None:
         """A revision in the path wins over `revision`."""
         self._is_on_hub = str(path).startswith(download.PREFIX)
         name, own_revision = download.split_revision(str(path))
         super().__init__(name if self._is_on_hub else str(path))
         self._path = path
+        self._generates = generates
         self._asked_task = tasks.named_task(task) if task else None
         self._asked_revision = own_revision or revision
 
@@ -47,7 +48,12 @@ class Checkpoint(PyTorchModel):
 
     @cached_property
     def task(self) -> tasks.Task:
-        return self._asked_task or tasks.own_task(self.folder, self.name)
+        if self._generates and read_settings(self.folder / CONFIG).get("is_encoder_decoder"):
+            raise UnsupportedError(f"{self.name} is an encoder-decoder, and only a decoder alone can generate here")
+        task = self._asked_task or tasks.own_task(self.folder, self.name)
+        if self._generates and task is not tasks.GENERATION:
+            raise InputError(f"only a causal language model can generate, and {self.name} is for {task.name}")
+        return task
 
     def files(self) -> list[Path]:
         folder = self.folder
@@ -67,7 +73,7 @@ class Checkpoint(PyTorchModel):
     def identity(self) -> object:
         files = self.files()
         names = [str(file.relative_to(self.folder)) for file in files]
-        return [self.task.name, names, digest.of_files(files)]
+        return [self.task.name, self._generates, names, digest.of_files(files)]
 
     def warnings(self) -> list[str]:
         has_decoder = read_settings(self.folder / CONFIG).get("is_encoder_decoder")
@@ -75,11 +81,28 @@ class Checkpoint(PyTorchModel):
             return [f"{self.name} is an encoder-decoder, and only its encoder is taken"]
         return []
 
+    def loader(self) -> Callable[[], Any]:
+        return partial(_load, self.folder, self.name, self.task.name)
+
     def tracer(self) -> Tracer:
+        if self._generates:
+            return partial(_trace_step, self.folder, self.name)
         return partial(_trace, self.folder, self.name, self.task.name)
+
+
+def _load(folder: Path, name: str, task: str) -> Any:
+    from tensoracle_cli.sources.pytorch.tracing.loading import load
+
+    return load(folder, name, tasks.named_task(task), attention=None)
 
 
 def _trace(folder: Path, name: str, task: str, path: Path) -> Iterator[Any]:
     from tensoracle_cli.sources.pytorch.tracing.checkpoints import trace_checkpoint
 
     return trace_checkpoint(folder, name, tasks.named_task(task), path)
+
+
+def _trace_step(folder: Path, name: str, path: Path) -> Iterator[Any]:
+    from tensoracle_cli.sources.pytorch.tracing.steps import trace_step
+
+    return trace_step(folder, name, path)

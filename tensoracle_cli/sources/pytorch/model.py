@@ -1,7 +1,7 @@
 """What a checkpoint and a file with `module(path)` have in common: an export that is proved, and then cached."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -35,6 +35,14 @@ class PyTorchModel(ABC):
     def tracer(self) -> Tracer:
         """A function that can be pickled."""
 
+    @abstractmethod
+    def loader(self) -> Callable[[], Any]:
+        """A function that can be pickled, and gives the module as its users would run it."""
+
+    def timed(self, batches: Sequence[Mapping[str, Any]], runs: int) -> dict[str, list[float] | str]:
+        """By each way of running it in PyTorch: the milliseconds of each inference, or why there are none."""
+        return dict(in_child(f"timing {self.name} in PyTorch", _timed, self.loader(), batches, runs))
+
     def warnings(self) -> list[str]:
         return []
 
@@ -56,3 +64,11 @@ class PyTorchModel(ABC):
         if self.key() != key or traced.reading.files_changed():
             raise BuildError(f"a file changed while {self.name} was being exported", hint="Run it again.")
         return traced
+
+
+def _timed(loader: Callable[[], Any], batches: Sequence[Mapping[str, Any]], runs: int) -> list[tuple[str, Any]]:
+    from tensoracle_cli.sources.pytorch.timing import time_module
+    from tensoracle_cli.sources.pytorch.tracing.traceable import silenced
+
+    with silenced():
+        return list(time_module(loader(), batches, runs))

@@ -3,7 +3,7 @@
 import os
 import symtable
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -45,6 +45,9 @@ class ModuleFile(PyTorchModel):
         places = [os.getcwd(), sorted(set(sys.path)), str(weights), *(str(file.absolute()) for file in files)]
         return [digest.of_files(files), places, self._settings]
 
+    def loader(self) -> Callable[[], Any]:
+        return partial(_load, self._path, self._weights(), self._settings)
+
     def tracer(self) -> Tracer:
         return partial(_trace, self._path, self._weights(), self._settings)
 
@@ -60,6 +63,12 @@ class ModuleFile(PyTorchModel):
             if METADATA_KEY in open_tensors(first).metadata:
                 return None
         return first.absolute()
+
+
+def _load(file: Path, weights: Path | None, settings: Mapping[str, str]) -> Any:
+    from tensoracle_cli.sources.pytorch.tracing.user_modules import load_module
+
+    return load_module(file, weights, settings)
 
 
 def _trace(file: Path, weights: Path | None, settings: Mapping[str, str], path: Path) -> Iterator[Any]:

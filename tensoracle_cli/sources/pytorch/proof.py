@@ -44,7 +44,7 @@ def prove(name: str, path: Path, probes: Sequence[Probe], library: Loaded) -> No
 
 def _problem(oracle: Oracle, probe: Probe) -> str | None:
     try:
-        found = oracle.run({name: probe.inputs[name] for name in oracle.graph.inputs})
+        found = oracle.run({name: probe.inputs[name] for name in oracle.graph.io.inputs})
     except InputError as error:
         return error.message
     for name, expected in probe.outputs.items():

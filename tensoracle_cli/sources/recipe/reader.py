@@ -43,7 +43,10 @@ class RecipeReader:
         with progress.step(f"running {self._source.path.name}", hint="--debug shows the line."):
             with self._running(network, options.precision, options.scales) as (recipe, tracker, weights):
                 self._recipe = recipe
-                recipe.define(network, next(iter(self._weights_paths), None), options.precision, self._source.settings)
+                settings = (
+                    recipe.for_generation(self._source.settings) if self._source.generates else self._source.settings
+                )
+                recipe.define(network, next(iter(self._weights_paths), None), options.precision, settings)
             guard.require_claims_unread()
             declaration, io = recipe.declared()
             readback = Readback(network)

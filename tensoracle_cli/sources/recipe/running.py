@@ -43,6 +43,14 @@ class Recipe:
                 raise InputError(f"{name} in {self.path} must be an {kind.__name__}, not a {type(value).__name__}")
         return declaration or EngineBuild(), io
 
+    def for_generation(self, settings: Mapping[str, str]) -> dict[str, str]:
+        if "generate" not in inspect.signature(self.graph).parameters:
+            raise InputError(
+                f"{self.path.name} does not take --generate, as its graph has no parameter `generate`",
+                hint="docs/generation.md shows how to write one, with layers.Step.",
+            )
+        return {**settings, "generate": "true"}
+
     def define(
         self, network: Network, weights: Path | None, precision: AnyPrecision, settings: Mapping[str, str]
     ) -> None:

@@ -34,12 +34,13 @@ FAMILIES = (
     *[attention.write] * 7,
     *[others.unused_rows] * 2,
     *[others.convolution] * 2,
-    *(attention.write_layers, others.gelu, others.gather, others.products),
+    *(attention.write_layers, others.gelu, others.gather, others.products, others.depthwise),
 )
 OPSETS = range(13, 24)
 # How far rounding may move an output of ordinary size, in relative L2.
 ROUNDING = {FP16: 0.01, BF16: 0.08}
 OTHER_LOWERINGS = [{name: choice} for name, each in LOWERINGS.items() for choice in each.choices[1:]]
+OTHER_LOWERINGS.remove({"softmax": "layer"})  # It differs from the default only in a step of generation.
 
 
 def drafted(seed):
@@ -85,7 +86,10 @@ def compare_graph(seed, opsets=OPSETS, lowerings=None):
     done.update(stage.name for stage in stages)
     if lowerings:
         usual = pipeline.decide(graph, precision, (), Scales(Weights([]), dict))
-        kinds = [Counter(node.kind for node in pipeline.lower(each).nodes) for each in (usual, placement)]
+        kinds = [
+            Counter((node.kind, node.attrs.get("num_groups")) for node in pipeline.lower(each).nodes)
+            for each in (usual, placement)
+        ]
         done["another graph than the default's"] += kinds[0] != kinds[1]
     done.update(f"attention layer, causal {n.attrs['causal_kind']}" for n in narrow.nodes if n.op is Op.ATTENTION)
     for opset in opsets:

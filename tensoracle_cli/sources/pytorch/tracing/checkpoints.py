@@ -32,19 +32,25 @@ def trace_checkpoint(folder: Path, name: str, task: Task, path: Path) -> Iterato
         if main_input is None or (main_input == "input_ids" and "pixel_values" in module.parameter_names):
             hint = "A file with module(path) can give any model, or one tower of this."
             raise UnsupportedError(f"{name} takes other data than just text, pictures or sound", hint=hint)
-        traceable = _DESCRIBERS[main_input](module, folder, name)
+        found = written(_DESCRIBERS[main_input](module, folder, name), task, path)
+    yield from found
 
-        def export(inputs: Tensors, dynamic: dict[str, Any], _: list[str]) -> onnx_ir.Model:
-            return OnnxExporter().export(module, inputs, config=OnnxConfig(dynamic_shapes=dynamic)).program
 
-        try:
-            axes, probes = write(traceable, export, path)
-        except (TensoracleError, OSError):
-            raise
-        except Exception as error:
-            raise UnsupportedError(f"{name} does not run on the inputs of {task.name}: {summary(error)}") from error
-    yield Traced(axes, Reading())
-    yield from probes
+def written(traceable: Traceable, task: Task, path: Path) -> list[Any]:
+    """Write the ONNX file by transformers' exporter. Gives a Traced, and then each Probe."""
+
+    def export(inputs: Tensors, dynamic: dict[str, Any], _: list[str]) -> onnx_ir.Model:
+        return OnnxExporter().export(traceable.module, inputs, config=OnnxConfig(dynamic_shapes=dynamic)).program
+
+    try:
+        axes, probes = write(traceable, export, path)
+    except (TensoracleError, OSError):
+        raise
+    except Exception as error:
+        raise UnsupportedError(
+            f"{traceable.name} does not run on the inputs of {task.name}: {summary(error)}"
+        ) from error
+    return [Traced(axes, Reading()), *probes]
 
 
 def _text(module: TaskModel, folder: Path, name: str) -> Traceable:
@@ -53,7 +59,7 @@ def _text(module: TaskModel, folder: Path, name: str) -> Traceable:
     if _has_token_types(module, folder):
         wanted.append("token_type_ids")
     names = [each for each in wanted if each in module.parameter_names]
-    limit = _position_limit(module)
+    limit = position_limit(module)
     longest = min(usual_length(folder), limit)
     padding = getattr(config, "pad_token_id", None) or 0
     ending = getattr(config, "eos_token_id", None)
@@ -96,7 +102,7 @@ def _has_token_types(module: TaskModel, folder: Path) -> bool:
     return is_taken
 
 
-def _position_limit(module: TaskModel) -> int:
+def position_limit(module: TaskModel) -> int:
     """RoBERTa and its kin count positions from after the padding's."""
     for name, table in module.named_modules():
         if name.endswith("position_embeddings") and getattr(table, "padding_idx", None) is not None:

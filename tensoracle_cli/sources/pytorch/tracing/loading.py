@@ -46,13 +46,16 @@ class TaskModel(torch.nn.Module):  # type: ignore[misc]
         return self.model.classification_head(last_token(tokens, is_ending))
 
 
-def load(folder: Path, name: str, task: tasks.Task) -> TaskModel:
+def load(folder: Path, name: str, task: tasks.Task, attention: str | None = "eager") -> TaskModel:
+    """Eager attention is the plainest graph, and every architecture has it in full. None takes the fastest."""
     settings = read_settings(folder / CONFIG)
     _require_plain(settings, name)
     loader = getattr(transformers, tasks.loader_of(task, settings))
     options = {"use_safetensors": True, "trust_remote_code": False, "local_files_only": True, "dtype": torch.float32}
-    try:  # Eager attention is the plainest graph, and the one that every architecture has in full.
-        model, report = loader.from_pretrained(folder, output_loading_info=True, attn_implementation="eager", **options)
+    try:
+        model, report = loader.from_pretrained(
+            folder, output_loading_info=True, attn_implementation=attention, **options
+        )
     except Exception as error:
         raise _explained(error, name, task) from error
     missing = sorted(report["missing_keys"])

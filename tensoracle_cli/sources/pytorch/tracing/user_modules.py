@@ -4,6 +4,7 @@ import os
 import re
 import sys
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from importlib import metadata
 from pathlib import Path
@@ -54,6 +55,20 @@ class _NamedOutputs(torch.nn.Module):  # type: ignore[misc]
 
 
 def trace_module(file: Path, weights: Path | None, settings: Mapping[str, str], path: Path) -> Iterator[Any]:
+    # The exporter reads and writes many files of its own.
+    with _running(file, weights, settings) as (traceable, tracker), tracker.ignoring_files():
+        axes, probes = write(traceable, partial(_export, traceable.module), path)
+    yield Traced(axes, _reading(tracker))
+    yield from probes
+
+
+def load_module(file: Path, weights: Path | None, settings: Mapping[str, str]) -> Any:
+    with _running(file, weights, settings) as (traceable, _):
+        return traceable.module
+
+
+@contextmanager
+def _running(file: Path, weights: Path | None, settings: Mapping[str, str]) -> Iterator[tuple[Traceable, Tracker]]:
     torch.manual_seed(0)
     file = file.absolute()
     import safetensors.torch  # noqa: F401 (so that the tracker sees what it opens)
@@ -72,10 +87,7 @@ def trace_module(file: Path, weights: Path | None, settings: Mapping[str, str], 
             raise
         except (Exception, SystemExit) as error:
             raise raised_in(file, file.name, error) from error
-        with tracker.ignoring_files():  # The exporter reads and writes many of its own.
-            axes, probes = write(traceable, partial(_export, traceable.module), path)
-    yield Traced(axes, _reading(tracker))
-    yield from probes
+        yield traceable, tracker
 
 
 def _require_outputs(name: str, traceable: Traceable) -> None:

@@ -5,20 +5,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensoracle_cli.arrays import Array, numpy_dtype
+from tensoracle_cli.arrays import Array
 from tensoracle_cli.declaration import InputShape, Shape, ValueRange
-from tensoracle_cli.dtypes import is_float
 from tensoracle_cli.engine.profiles import Padding, Place, padded_to
 from tensoracle_cli.errors import InputError
 from tensoracle_cli.ir.graph import Graph
-from tensoracle_cli.metrics.comparison import compare_outputs
+from tensoracle_cli.model.proofs.probes import FLOATS, agree, probe_inputs, small_shapes
 from tensoracle_cli.model.shapes import Shapes, axis_name
 from tensoracle_cli.oracle.evaluate import Oracle
 from tensoracle_cli.process import progress
-
-_AGREEMENT = 1e-4  # Relative L2: another order of summation in fp32.
-# The ranges of the floats in the probes. A maximum sees the zeros only among negative values, and a minimum likewise.
-_FLOATS = ((-1.0, 1.0), (-2.0, -1.0), (1.0, 2.0))
 
 
 class _Probe(NamedTuple):
@@ -40,7 +35,7 @@ def proved_padding(graph: Graph, shapes: Shapes, values: Mapping[str, ValueRange
             probes = list(_probes(oracle, shapes, places, values))
         for name in graph.outputs if probes else ():
             outputs |= {(name, at): places[0] for at in _axes_to_cut(axis, name, probes)}
-    return Padding(shapes.padded, outputs)
+    return Padding(shapes.padded, outputs, names=[axis_name(graph, place) for place in shapes.padded])
 
 
 def _probes(
@@ -55,41 +50,25 @@ def _probes(
     refusals = []
     for index, (size, target) in enumerate(sizes):
         profile = next(each for each in shapes.profiles if each[name].min[at] == target)
-        for floats in _FLOATS if index == 0 else _FLOATS[:1]:
-            inputs = _inputs(oracle.graph, _shapes(profile, places, size), floats, values)
+        for floats in FLOATS if index == 0 else FLOATS[:1]:
+            inputs = probe_inputs(oracle.graph, _shapes(oracle.graph, profile, places, size), floats, values)
             try:
                 plain = oracle.run(inputs)
             except InputError as error:  # It is too short for the model, with padding or without.
                 refusals.append(error)
                 break
-            full = _shapes(profile, places, target)
+            full = _shapes(oracle.graph, profile, places, target)
             padded = oracle.run({each: padded_to(array, full[each]) for each, array in inputs.items()})
             yield _Probe(size, target, plain, padded)
     if len(refusals) == len(sizes):
         raise InputError(f"padding cannot be proved, as the model refuses every shorter size: {refusals[-1].message}")
 
 
-def _shapes(profile: Mapping[str, InputShape], places: Sequence[Place], size: int) -> dict[str, Shape]:
-    """The other axes are as small as may be, but above 1, where they might broadcast."""
-    found = {}
-    for name, shape in profile.items():
-        others = [min(max(low, 2), high) for low, high in zip(shape.min, shape.max, strict=True)]
-        found[name] = tuple(size if (name, at) in places else other for at, other in enumerate(others))
-    return found
-
-
-def _inputs(
-    graph: Graph, shapes: Mapping[str, Shape], floats: tuple[float, float], values: Mapping[str, ValueRange]
-) -> dict[str, Array]:
-    """Integers are ones, which suit ids and masks alike, and differ from the padding."""
-    random = np.random.default_rng(0)
-    made = {}
-    for name, spec in graph.io.inputs.items():
-        array = random.uniform(*floats, shapes[name]) if is_float(spec.dtype) else np.ones(shapes[name])
-        if name in values:
-            array = np.reshape(values[name].opt, shapes[name])
-        made[name] = array.astype(numpy_dtype(spec.dtype))
-    return made
+def _shapes(graph: Graph, profile: Mapping[str, InputShape], places: Sequence[Place], size: int) -> dict[str, Shape]:
+    return {
+        name: tuple(size if (name, at) in places else other for at, other in enumerate(shape))
+        for name, shape in small_shapes(graph, profile, 2).items()
+    }
 
 
 def _axes_to_cut(axis: str, name: str, probes: Sequence[_Probe]) -> list[int]:
@@ -105,17 +84,9 @@ def _axes_to_cut(axis: str, name: str, probes: Sequence[_Probe]) -> list[int]:
             raise _refusal(axis, name, f"its size follows {axis}, and is not the same")
         if not np.isfinite(plain).any() and plain.size:
             raise InputError(f"padding cannot be proved, as the output {name!r} is not finite on generated data")
-        if plain.size and not _agree(kept, plain):
+        if plain.size and not agree(kept, plain):
             raise _refusal(axis, name, f"its values differ when {probe.size} is padded to {probe.padded_size}")
     return changed
-
-
-def _agree(padded: Array, plain: Array) -> bool:
-    """Where the plain output is not finite, any value will do."""
-    figures = compare_outputs(padded, plain, mask=np.isfinite(plain))
-    if figures.worst_index is None:
-        return True
-    return plain.dtype.kind == "f" and figures.relative_l2_error is not None and figures.relative_l2_error <= _AGREEMENT
 
 
 def _refusal(axis: str, name: str, why: str) -> InputError:

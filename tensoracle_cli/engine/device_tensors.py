@@ -1,0 +1,126 @@
+"""PyTorch's and CuPy's CUDA tensors as a plan's inputs and outputs. Nothing here imports either for NumPy's arrays."""
+
+import sys
+from collections.abc import Mapping
+from importlib import import_module, util
+from typing import Any
+
+from tensoracle_cli.declaration import Shape, require_in_range
+from tensoracle_cli.engine import cuda
+from tensoracle_cli.engine.copies import Memory
+from tensoracle_cli.engine.loading import LoadedPlan
+from tensoracle_cli.engine.runner import Runner
+from tensoracle_cli.errors import InputError, listing
+from tensoracle_cli.tensors.convert import require_names
+
+_CUDA_DEVICES = (2, 13)  # DLPack's numbers for CUDA's memory, and its managed memory.
+
+
+def is_on_gpu(value: Any) -> bool:
+    if hasattr(value, "is_cuda"):
+        return bool(value.is_cuda)
+    return hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] in _CUDA_DEVICES
+
+
+class _Torch:
+    def __init__(self, ordinal: int, stream: Any) -> None:
+        self._torch = torch = sys.modules["torch"]
+        self._device = torch.device("cuda", ordinal)
+        current = torch.cuda.current_stream(self._device)
+        self.stream = current.cuda_stream if stream is None else cuda.stream_address(stream)
+        self._other = None  # The stream, where it is not the current one.
+        if self.stream != current.cuda_stream:
+            self._other = (
+                torch.cuda.ExternalStream(self.stream, self._device)
+                if self.stream
+                else torch.cuda.default_stream(self._device)
+            )
+
+    def own(self, value: Any) -> Any:
+        return value if isinstance(value, self._torch.Tensor) else self._torch.from_dlpack(value)
+
+    def described(self, tensor: Any) -> tuple[int, str, bool]:
+        """Its GPU's number, its type, and whether its values lie in row-major order."""
+        is_plain = tensor.layout == self._torch.strided and tensor.is_contiguous() and not tensor.is_neg()
+        return tensor.device.index, str(tensor.dtype).removeprefix("torch."), is_plain
+
+    def address(self, tensor: Any) -> int:
+        if self._other:  # The caller may drop it while that stream still reads it.
+            tensor.record_stream(self._other)
+        return int(tensor.data_ptr())
+
+    def empty(self, shape: Shape, dtype: str) -> Any:
+        torch = self._torch
+        if self._other is None:
+            return torch.empty(shape, dtype=getattr(torch, dtype), device=self._device)
+        with torch.cuda.stream(self._other):
+            return torch.empty(shape, dtype=getattr(torch, dtype), device=self._device)
+
+
+class _CuPy:
+    def __init__(self, ordinal: int, stream: Any) -> None:
+        self._cupy = cupy = import_module("cupy")
+        self._device = cupy.cuda.Device(ordinal)
+        self.stream = cupy.cuda.get_current_stream(ordinal).ptr if stream is None else cuda.stream_address(stream)
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self.stream
+
+    def own(self, value: Any) -> Any:
+        return value if isinstance(value, self._cupy.ndarray) else self._cupy.from_dlpack(value)
+
+    def described(self, tensor: Any) -> tuple[int, str, bool]:
+        return tensor.device.id, tensor.dtype.name, tensor.flags.c_contiguous
+
+    def address(self, tensor: Any) -> int:
+        return int(tensor.data.ptr)
+
+    def empty(self, shape: Shape, dtype: str) -> Any:
+        with self._device, self._cupy.cuda.Stream.from_external(self):
+            return self._cupy.empty(shape, dtype)
+
+
+def run_on_tensors(runner: Runner, plan: LoadedPlan, inputs: Mapping[str, Any], stream: Any) -> dict[str, Any]:
+    """The outputs are of the first input's library. They are ready in the order of the stream, and nothing waits."""
+    require_names(inputs, plan.served_io.inputs)
+    if on_host := [name for name, value in inputs.items() if not is_on_gpu(value)]:
+        raise InputError(f"some inputs are on the GPU, and these are not: {listing(on_host)}")
+    library = _library_of(next(iter(inputs.values())))(plan.gpu.ordinal, stream)
+    tensors = {name: library.own(inputs[name]) for name in plan.served_io.inputs}
+    for name, tensor in tensors.items():
+        _require_fitting(plan, name, tuple(tensor.shape), *library.described(tensor))
+    outputs = {}
+
+    def allocate(name: str, shape: Shape) -> int:
+        outputs[name] = library.empty(shape, plan.io.outputs[name].dtype)
+        return library.address(outputs[name])
+
+    memories = {name: Memory(library.address(tensor), tuple(tensor.shape)) for name, tensor in tensors.items()}
+    runner.run_on_device(memories, allocate, library.stream)
+    return outputs
+
+
+def _library_of(value: Any) -> type[_Torch | _CuPy]:
+    """Another library's tensors come in by DLPack, and go out as CuPy's, or else as PyTorch's."""
+    if hasattr(value, "is_cuda") and "torch" in sys.modules:
+        return _Torch
+    if "cupy" in sys.modules or util.find_spec("cupy"):
+        return _CuPy
+    if "torch" in sys.modules:
+        return _Torch
+    raise InputError(f"the outputs for a {type(value).__name__} need CuPy or PyTorch", hint="Install the extra [cupy].")
+
+
+def _require_fitting(plan: LoadedPlan, name: str, shape: Shape, ordinal: int, dtype: str, is_plain: bool) -> None:
+    if ordinal != plan.gpu.ordinal:
+        raise InputError(f"input {name!r} is on GPU {ordinal}, and the plan on GPU {plan.gpu.ordinal}")
+    if dtype != (needed := plan.io.inputs[name].dtype):
+        raise InputError(
+            f"input {name!r} is {dtype}, and the plan takes {needed}", hint="A CUDA tensor is not converted."
+        )
+    require_in_range(name, shape, plan.served[name])
+    if not is_plain:
+        raise InputError(
+            f"input {name!r} is not contiguous in row-major order",
+            hint="Pass tensor.contiguous(), or cupy.ascontiguousarray(array).",
+        )

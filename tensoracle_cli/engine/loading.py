@@ -1,0 +1,98 @@
+"""A plan on the GPU: its inputs, outputs and profiles."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from tensoracle_cli import support
+from tensoracle_cli.cache import digest
+from tensoracle_cli.cache.kernels import KernelFile
+from tensoracle_cli.cache.manifest import Manifest
+from tensoracle_cli.cache.remote.sharing import Sharing
+from tensoracle_cli.declaration import EngineIO, InputShape, Shape, TensorSpec, ValueRange
+from tensoracle_cli.engine import cuda
+from tensoracle_cli.engine.profiles import Padding, first_fitting
+from tensoracle_cli.errors import ExecutionError, UnsupportedError
+from tensoracle_cli.network import library
+
+
+class LoadedPlan:
+    """`entry` is the cache folder in which compiled kernels are kept, where the plan has one."""
+
+    def __init__(
+        self,
+        plan: bytes | memoryview,
+        loaded: library.Loaded,
+        gpu: cuda.Gpu,
+        entry: Path | None,
+        remote: Sharing | None = None,
+        manifest: Manifest | None = None,
+    ) -> None:
+        self.padding = Padding.from_json(manifest.padding if manifest else None)
+        self.cache_positions = manifest.context if manifest else None  # Where it is a step of generation.
+        self.gpu = gpu
+        self.trt = loaded.trt
+        self.log = loaded.log
+        self.context = cuda.Context(gpu)
+        self.log.errors.clear()
+        with self.context:
+            self._runtime = self.trt.Runtime(self.log)
+            self.engine = self._runtime.deserialize_cuda_engine(plan)
+        if self.engine is None:
+            raise ExecutionError(f"{loaded.library} cannot load this plan on {gpu}: {self.log.reason()}")
+        self.io = self._read_io()
+        # Inputs that hold a shape are read on the host.
+        self.on_host = {name for name in self.io.inputs if self.engine.get_tensor_location(name).name == "HOST"}
+        self.profiles = [self._read_profile(index) for index in range(max(1, self.engine.num_optimization_profiles))]
+        # What any of them takes.
+        self.profile = {name: _spanning([each[name] for each in self.profiles]) for name in self.io.inputs}
+        # What the runner takes and gives. It sees to any other inputs and outputs.
+        self.served_io = manifest.io if manifest else self.io
+        self.served = manifest.profile if manifest else self.profile
+        self._padded_profiles = list(map(self.padding.taken_by, self.profiles))
+        self.kernel_file = None
+        self.runtime_caches = loaded.runtime_caches
+        if loaded.library.name == support.RTX:
+            tf32 = [library.tf32_override(), loaded.tf32_is_known_off]
+            self.kernel_file = KernelFile(
+                entry, [gpu.name, gpu.driver, str(loaded.library), tf32, digest.of_bytes(plan)], remote
+            )
+
+    def _read_io(self) -> EngineIO:
+        sides: dict[str, dict[str, TensorSpec]] = {"INPUT": {}, "OUTPUT": {}}
+        for name in map(self.engine.get_tensor_name, range(self.engine.num_io_tensors)):
+            spec = TensorSpec(self.engine.get_tensor_dtype(name), self.engine.get_tensor_shape(name))
+            layout = self.engine.get_tensor_format(name).name
+            if layout != "LINEAR" or spec.dtype in ("int4", "float4_e2m1fn"):
+                raise UnsupportedError(
+                    f"the plan's tensor {name!r} is {spec.dtype} in the layout {layout}, which is not read"
+                )
+            sides[self.engine.get_tensor_mode(name).name][name] = spec
+        return EngineIO(sides["INPUT"], sides["OUTPUT"])
+
+    def _read_profile(self, index: int) -> dict[str, InputShape]:
+        return {
+            name: InputShape(*self.engine.get_tensor_profile_shape(name, index))
+            if -1 in spec.shape
+            else InputShape.fixed(spec.shape)
+            for name, spec in self.io.inputs.items()
+        }
+
+    def profile_for(self, shapes: Mapping[str, Shape], values: Mapping[str, Sequence[int]]) -> int:
+        """The first that serves these shapes, with any padding, and the values of the inputs that decide a shape."""
+        if len(self.profiles) == 1 and not self.padding:
+            return 0
+        indices = [index for index in range(len(self.profiles)) if self._admits(index, values)] or [0]
+        return indices[first_fitting(shapes, [self._padded_profiles[index] for index in indices])]
+
+    def _admits(self, index: int, values: Mapping[str, Sequence[int]]) -> bool:
+        ranges = {name: ValueRange(*self.engine.get_tensor_profile_values(index, name)) for name in values}
+        return all(ranges[name].admits(given) for name, given in values.items())
+
+    def failure(self, what: str) -> ExecutionError:
+        return ExecutionError(f"TensorRT could not {what}: {self.log.reason() or 'it gave no reason'}")
+
+
+def _spanning(shapes: Sequence[InputShape]) -> InputShape:
+    lows = zip(*(each.min for each in shapes), strict=True)
+    highs = zip(*(each.max for each in shapes), strict=True)
+    return InputShape.ranged(map(min, lows), shapes[0].opt, map(max, highs))

@@ -1,0 +1,1 @@
+"""Proofs, on the oracle, that padding a batch or skipping its padding changes no output."""

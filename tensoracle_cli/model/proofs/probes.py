@@ -1,0 +1,51 @@
+"""Generated batches for the proofs, and whether two results agree."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from tensoracle_cli.arrays import Array, numpy_dtype
+from tensoracle_cli.declaration import InputShape, Shape, ValueRange
+from tensoracle_cli.dtypes import is_float
+from tensoracle_cli.ir.graph import Graph
+from tensoracle_cli.metrics.comparison import compare_outputs
+
+_AGREEMENT = 1e-4  # Relative L2: another order of summation in fp32.
+# The ranges of the floats in the probes. A maximum sees the zeros only among negative values, and a minimum likewise.
+FLOATS = ((-1.0, 1.0), (-2.0, -1.0), (1.0, 2.0))
+
+
+def small_shapes(graph: Graph, profile: Mapping[str, InputShape], least: int) -> dict[str, Shape]:
+    """The smallest shapes of a profile whose axes have `least` or more, so that none broadcasts.
+
+    A first axis called `batch` has no more than that, whatever the profile, as its size would only cost time.
+    """
+    found = {}
+    for name, spec in graph.io.inputs.items():
+        sizes = [min(max(low, least), high) for low, high in zip(profile[name].min, profile[name].max, strict=True)]
+        if spec.shape[:1] == (-1,) and graph.dimension_names.get((name, 0)) == "batch":
+            sizes[0] = min(sizes[0], least)
+        found[name] = tuple(sizes)
+    return found
+
+
+def probe_inputs(
+    graph: Graph, shapes: Mapping[str, Shape], floats: tuple[float, float], values: Mapping[str, ValueRange]
+) -> dict[str, Array]:
+    """Integers are ones, which suit ids and masks alike, and differ from the padding."""
+    random = np.random.default_rng(0)
+    made = {}
+    for name, spec in graph.io.inputs.items():
+        array = random.uniform(*floats, shapes[name]) if is_float(spec.dtype) else np.ones(shapes[name])
+        if name in values:
+            array = np.reshape(values[name].opt, shapes[name])
+        made[name] = array.astype(numpy_dtype(spec.dtype))
+    return made
+
+
+def agree(found: Array, plain: Array) -> bool:
+    """Where the plain output is not finite, any value will do."""
+    figures = compare_outputs(found, plain, mask=np.isfinite(plain))
+    if figures.worst_index is None:
+        return True
+    return plain.dtype.kind == "f" and figures.relative_l2_error is not None and figures.relative_l2_error <= _AGREEMENT

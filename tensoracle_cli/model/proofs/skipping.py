@@ -1,0 +1,76 @@
+"""Proving on the oracle that no output depends on what the row-wise layers give at padding."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from tensoracle_cli.arrays import Array
+from tensoracle_cli.declaration import ValueRange
+from tensoracle_cli.errors import InputError
+from tensoracle_cli.ir.graph import Graph
+from tensoracle_cli.ir.skipping import Skipping
+from tensoracle_cli.model.proofs.probes import FLOATS, agree, probe_inputs, small_shapes
+from tensoracle_cli.model.shapes import Shapes
+from tensoracle_cli.oracle.evaluate import Oracle
+from tensoracle_cli.passes.skipped_padding import RowWiseLayers, skip_padding
+from tensoracle_cli.process import progress
+
+_ROWS = 3
+_LENGTH = 9
+
+Batch = Mapping[str, Array]
+
+
+def proved_skipping(graph: Graph, mask: str, shapes: Shapes, values: Mapping[str, ValueRange]) -> Skipping:
+    """Raises where skipping would change an output, or would skip nothing."""
+    layers = RowWiseLayers(graph, mask)
+    if not layers.in_regions():
+        raise InputError(
+            f"--skip-padding {mask} would skip nothing, as no matmul is known to have that mask's positions as rows",
+            hint="The mask's two axes must be the first two of the activations. Name them alike in each input.",
+        )
+    skipping = Skipping(mask, [name for name, tensor in graph.outputs.items() if layers.leading[tensor] == 2])
+    with progress.step(f"proving that the padding of {mask} may be skipped"):
+        oracle = Oracle(graph)
+        probes = [(batch, oracle.run(batch)) for batch in _batches(graph, mask, shapes, values)]
+        for each in (skipping, replace(skipping, reads_first=True)):
+            if not (changed := _changed_output(Oracle(skip_padding(graph, each), kept=oracle.kept), probes)):
+                return each
+    raise InputError(
+        f"--skip-padding {mask} would change the output {changed!r}, which depends on the positions of padding",
+        hint="The last position's logits do, and so do a mean with no mask and a convolution along the sequence.",
+    )
+
+
+def _batches(graph: Graph, mask: str, shapes: Shapes, values: Mapping[str, ValueRange]) -> Iterator[Batch]:
+    """Batches whose rows have padding on the right, on the left, and in holes. Integers are zeros there."""
+    sizes = small_shapes(graph, shapes.profile, _LENGTH)
+    fewer = small_shapes(graph, shapes.profile, _ROWS)
+    sizes = {name: fewer[name][:1] + shape[1:] for name, shape in sizes.items()}
+    rows, length = sizes[mask]
+    position = np.arange(length)
+    kinds = np.array([position < (length + 1) // 2, position >= length // 2, position % 3 != 1])
+    has_floats = any(name != mask and spec.dtype == "float32" for name, spec in graph.io.inputs.items())
+    for floats in FLOATS if has_floats else FLOATS[:1]:
+        for first in range(0, len(kinds), max(rows, 1)):
+            real = kinds[(first + np.arange(rows)) % len(kinds)]
+            batch = probe_inputs(graph, sizes, floats, values)
+            for name, array in batch.items():
+                if name == mask or (array.dtype.kind != "f" and array.shape == real.shape):
+                    batch[name] = real.astype(array.dtype)
+            yield batch
+
+
+def _changed_output(oracle: Oracle, probes: Sequence[tuple[Batch, Batch]]) -> str | None:
+    skipping = oracle.graph.skipping
+    assert skipping
+    for batch, plain in probes:
+        found = oracle.run(batch)
+        for name, expected in plain.items():
+            kept = batch[skipping.mask] != 0 if name in skipping.outputs else ...
+            if expected.size and not np.isfinite(expected[kept]).any():
+                raise InputError(f"skipping cannot be proved, as the output {name!r} is not finite on generated data")
+            if found[name].shape != expected.shape or not agree(found[name][kept], expected[kept]):
+                return name
+    return None

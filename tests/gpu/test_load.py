@@ -1,0 +1,99 @@
+"""`load` on a GPU, with NumPy's arrays and with CUDA tensors."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from helpers import inputs, outputs
+from helpers.padded_batches import BERT, MASKS, SKIP, batch_of
+from tensoracle_cli import InputError, load
+
+pytestmark = pytest.mark.gpu
+
+PADDED = ("--axis", "batch=4", "--axis", "length=8,16", "--pad", "batch", "--pad", "length")
+SIZES = {"range": (), "padded": PADDED, "skipping": (*PADDED, *SKIP, "--axis", "tokens=16,64")}
+
+
+@pytest.fixture
+def torch():
+    return pytest.importorskip("torch")
+
+
+def built(cli, kind):
+    """A plan, and each batch with the oracle's outputs."""
+    cli("example", "bert", ".")
+    cli("build", *BERT, *SIZES[kind], "-o", "model.plan")
+    batches = [batch_of(mask) for name, mask in MASKS.items() if name != "empty_row"]
+    skip = SKIP if kind == "skipping" else ()
+    return [(batch, outputs(cli, *BERT, *skip, *inputs(**batch), "--device", "cpu")) for batch in batches]
+
+
+def assert_near(found, expected):
+    assert found.keys() == expected.keys()
+    for name, array in expected.items():
+        np.testing.assert_allclose(found[name], array, atol=2e-4)
+
+
+@pytest.mark.parametrize("kind", SIZES)
+def test_cuda_tensors_are_ordered_on_side_streams_and_from_four_threads(cli, torch, kind):
+    cases = built(cli, kind)
+
+    def work(model, thread):
+        stream = torch.cuda.Stream()
+        for turn in range(20):
+            batch, expected = cases[(thread + turn) % len(cases)]
+            with torch.cuda.stream(stream):
+                given = {name: torch.tensor(array).cuda() for name, array in batch.items()}
+                tensors = {name: torch.zeros_like(each) for name, each in given.items()}
+                torch.cuda._sleep(2_000_000)  # A run that did not wait would read the zeros.
+                for name, each in tensors.items():
+                    each.copy_(given[name])
+                found = model.run(tensors) if turn % 2 else None
+            found = found or model.run(tensors, stream=stream)
+            with torch.cuda.stream(stream):
+                assert_near({name: each.cpu().numpy() for name, each in found.items()}, expected)
+
+    with load("model.plan") as model, ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, [model] * 4, range(4)))
+        for batch, expected in cases:
+            assert_near(model.run(batch), expected)
+            found = model.run({name: torch.tensor(array).cuda() for name, array in batch.items()})
+            assert_near({name: each.cpu().numpy() for name, each in found.items()}, expected)
+
+
+def test_cupys_arrays_and_any_with_dlpack_give_cupys(cli):
+    cupy = pytest.importorskip("cupy")
+
+    class Foreign:
+        def __init__(self, array):
+            self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+
+    cases = built(cli, "padded")
+    stream = cupy.cuda.Stream(non_blocking=True)
+    with load("model.plan") as model:
+        for (batch, expected), wrap in zip(cases, (Foreign, *[cupy.asarray] * 9), strict=False):
+            given = {name: wrap(cupy.asarray(array)) for name, array in batch.items()}
+            cupy.cuda.Device().synchronize()
+            found = model.run(given, stream=stream)
+            assert_near({name: each.get(stream) for name, each in found.items()}, expected)
+
+
+def test_a_wrong_type_shape_layout_or_device_is_a_clear_error(cli, torch):
+    built(cli, "padded")
+    ids = torch.ones(4, 8, dtype=torch.int32, device="cuda")
+    wrong = {
+        "is int64, and the plan takes int32": ids.long(),
+        "axis 1 must be in the range 1..16, not 24": ids.repeat(1, 3),
+        "takes 2 axes": ids[0],
+        "not contiguous": ids.repeat(1, 2)[:, ::2],
+        "these are not: input_ids": ids.cpu(),
+        "has size 3 in 'input_ids' but 4 in 'attention_mask'": ids[:3],
+    }
+    with load("model.plan") as model:
+        for message, tensor in wrong.items():
+            with pytest.raises(InputError, match=message):
+                model.run({"input_ids": tensor, "attention_mask": ids})
+        assert model.run({"input_ids": ids, "attention_mask": ids})["embedding"].is_cuda
+    with pytest.raises(InputError, match="closed"):
+        model.run({"input_ids": ids, "attention_mask": ids})
