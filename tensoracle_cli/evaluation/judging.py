@@ -21,7 +21,6 @@ from tensoracle_cli.ir.products import longest_depth
 from tensoracle_cli.metrics import soundness
 from tensoracle_cli.metrics.limits import Limits
 from tensoracle_cli.metrics.regression import Change
-from tensoracle_cli.metrics.tally import tally
 from tensoracle_cli.metrics.verdict import Verdicts, overall
 from tensoracle_cli.model import memory_estimate
 from tensoracle_cli.model.config import BuildConfig
@@ -240,18 +239,18 @@ class Judge:
         against = self._references or (None if is_fp32 else fp32_engine) or self._fp32.outputs
         row.measured = self._fp32.tally(outputs, against, self._limits, row.precision)
         if roundings is not None:
-            exact = self._fp32.outputs
-            predicted = [tally(each, exact) for each in roundings]
+            # Skipped positions are zeros, which would pass for the precision's error and hide a wrong engine.
+            unlimited = Limits(padding=variant.config.skip_padding)
+            errors = partial(self._fp32.tally, against=self._fp32.outputs, limits=unlimited, precision=row.precision)
+            predicted = list(map(errors, roundings))
             depth = longest_depth(self._fp32.graph)
-            assess = partial(soundness.assess, tally(outputs, exact), predicted, variant.graph.narrow_arithmetic, depth)
+            assess = partial(soundness.assess, errors(outputs), predicted, variant.graph.narrow_arithmetic, depth)
             row.engine = assess()
             is_suspect = any(found.problem for found in row.engine.values())
             if is_fp32 and is_suspect:
-                row.engine = assess(
-                    tally(self._fp32.evaluate(NoisyOracle(self._fp32.graph, self._fp32.backend)), exact)
-                )
+                row.engine = assess(errors(self._fp32.evaluate(NoisyOracle(self._fp32.graph, self._fp32.backend))))
             elif not is_fp32 and (is_suspect or not self._is_sparing):
-                predicted += [tally(each, exact) for each in self._other_roundings(variant)]
+                predicted += map(errors, self._other_roundings(variant))
                 row.engine = assess()
             row.defects += [found.problem for found in row.engine.values() if found.problem]
 

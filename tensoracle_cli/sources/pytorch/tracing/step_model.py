@@ -1,5 +1,6 @@
 """A causal model of transformers as one step of generation, over a KV cache that has every position."""
 
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -66,6 +67,7 @@ class StepModel(torch.nn.Module):  # type: ignore[misc]
         self.new_capacity = 1  # For a step that is given no cache.
         self._is_grouped = is_grouped
         self._slides = slides
+        self._cache_parameter = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
 
     def forward(self, **inputs: Any) -> dict[str, Any]:
         ids = inputs[steps.IDS]
@@ -78,8 +80,8 @@ class StepModel(torch.nn.Module):  # type: ignore[misc]
             input_ids=ids,
             attention_mask=self._masks(slots[:, None, :, None] - torch.arange(capacity)),
             position_ids=slots * real,  # Padding may lie past the model's last position.
-            past_key_values=cache,
             use_cache=True,
+            **{self._cache_parameter: cache},
         ).logits
         last = (real.sum(1, keepdim=True) - 1).clamp(min=0)
         return {steps.LOGITS: logits, steps.NEXT_TOKEN: logits.argmax(-1).gather(1, last)[:, 0], **cache.present}

@@ -1,0 +1,110 @@
+"""BERT-base on sentences of many lengths, beside torch.compile:  python tests/benchmarks/traffic.py
+
+It also times a profile against a static plan, and `load` on CUDA tensors.
+"""
+
+import os
+import statistics
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import random_models
+import tensoracle_cli
+import torch_models
+from engines import checked_plan, in_turns, kernels_of, print_kernels, timer_of, wait_for_turn
+from tensoracle_cli.sources.pytorch import timing
+from timing import ROOT, resident_mib
+
+BERT = (ROOT / "recipes" / "bert.py", "bert", "--axis", "batch=32")
+SKIP = "--skip-padding attention_mask"
+PADDED = "--axis length=96,112,128 --pad length"
+TOKENS = "--axis tokens=1280,1536"
+PLANS = {
+    "range": "-p fp16 --axis length=1:128:128",
+    "padded": f"-p fp16 {PADDED}",
+    "static": "-p fp16 --axis length=128 --pad length",
+    "skipping, ranges": f"-p fp16 --axis length=1:128:128 {SKIP}",
+    "skipping, a range of lengths": f"-p fp16 --axis length=1:128:128 {SKIP} {TOKENS}",
+    "skipping": f"-p fp16 --axis length=128 --pad length {SKIP} {TOKENS}",
+    "skipping, separate": f"-p fp16 --axis length=128 --pad length {SKIP} {TOKENS} --lowering projections=separate",
+    "skipping, flat": f"-p fp16 --axis length=128 --pad length {SKIP} {TOKENS} --lowering rows=flat",
+    "skipping, layer": f"-p fp16 --axis length=128 --pad length {SKIP} {TOKENS} --lowering attention=layer",
+}
+
+
+class Named(torch.nn.Module):
+    def __init__(self, module):
+        super().__init__()
+        self.module = module
+
+    def forward(self, input_ids, attention_mask):
+        return self.module(input_ids, attention_mask)
+
+
+def report_load(path, batches, gpu_ms):
+    tensors = [{name: torch.tensor(array).cuda() for name, array in batch.items()} for batch in batches]
+    with tensoracle_cli.load(path) as model:
+
+        def seconds(calls, waits):
+            start = time.perf_counter()
+            for call in range(calls):
+                model.run(tensors[call % len(tensors)])
+                if waits:
+                    torch.cuda.synchronize()
+            torch.cuda.synchronize()
+            return (time.perf_counter() - start) / calls
+
+        seconds(10 * len(tensors), waits=False)
+        waiting, queued = (1e3 * seconds(20 * len(tensors), waits) for waits in (True, False))
+        print(f"load({path.stem}).run: {waiting:.3f} ms with a wait, {queued:.3f} queued; the plan takes {gpu_ms:.3f}")
+        if path.stem == "skipping":
+            before = resident_mib(), torch.cuda.mem_get_info()[0]
+            seconds(10_000, waits=False)
+            on_gpu = (before[1] - torch.cuda.mem_get_info()[0]) / 2**20
+            on_host = resident_mib() - before[0]
+            print(f"10,000 calls grew the host's memory by {on_host:.1f} MiB, and the GPU's by {on_gpu:.1f}")
+
+
+def main():
+    random_models.write_bert_base(Path("bert"))
+    random_models.write_sentences(Path("samples"), 12)
+    files = sorted(Path("samples").iterdir())
+    batches = [{name: array.astype(np.int32) for name, array in np.load(file).items()} for file in files]
+    data = ("--samples", "samples", "--mask", "attention_mask")
+    with ThreadPoolExecutor(len(PLANS)) as pool:
+        jobs = {name: pool.submit(checked_plan, name, (*BERT, *flags.split()), data) for name, flags in PLANS.items()}
+        replays = timing.compiled(timing.on_gpu(Named(torch_models.made("bert").module), batches[0]), batches)
+    paths = {name: job.result() for name, job in jobs.items() if job.result()}
+    with ExitStack() as stack:
+        timers = {name: timer_of(path, batches, stack) for name, path in paths.items()}
+        for timer in timers.values():
+            timer.gpu_milliseconds(0, 1)
+        wait_for_turn()
+        times = in_turns(
+            timers, lambda: statistics.fmean(statistics.median(timing.milliseconds(run, 8)) for run in replays)
+        )
+        for name, milliseconds in times.items():
+            print(f"{name}: {milliseconds:.3f} ms, {times['peer'] / milliseconds:.2f}x the peer", flush=True)
+        longest = max(range(len(batches)), key=lambda at: batches[at]["input_ids"].size)
+        for timer in timers.values():
+            timer.batches = [batches[longest]]
+        fixed = in_turns({name: timers[name] for name in ("padded", "static")})
+        print(f"32 x 128 in a plan of three profiles: {fixed['padded']:.3f} ms; in its own: {fixed['static']:.3f}")
+        print_kernels("the peer", kernels_of(replays[longest]))
+        print_kernels("skipping", kernels_of(partial(timers["skipping"].runner.gpu_milliseconds, 1)))
+    for name in ("padded", "skipping"):
+        report_load(paths[name], batches, times[name])
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        os.chdir(scratch)
+        os.environ["TENSORACLE_CACHE_DIR"] = os.path.join(scratch, "cache")
+        main()
