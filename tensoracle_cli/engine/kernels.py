@@ -16,6 +16,8 @@ class Kernels:
         self._file = file
         self.cache = config.create_runtime_cache()
         shapes, _, blob = (file.load() or b"").partition(b"\n")
+        if not blob and file.similar:
+            blob = (file.similar.load() or b"").partition(b"\n")[2]
         self._compiled = set(shapes.split()) if blob and self.cache.deserialize(blob) else set()
 
     @staticmethod

@@ -8,6 +8,7 @@ from tensoracle_cli.cache import digest
 from tensoracle_cli.cache.kernels import KernelFile
 from tensoracle_cli.cache.manifest import Manifest
 from tensoracle_cli.cache.remote.sharing import Sharing
+from tensoracle_cli.cache.store import Entry
 from tensoracle_cli.declaration import EngineIO, InputShape, Shape, TensorSpec, ValueRange
 from tensoracle_cli.engine import cuda
 from tensoracle_cli.engine.profiles import Padding, first_fitting
@@ -51,11 +52,14 @@ class LoadedPlan:
         self._padded_profiles = list(map(self.padding.taken_by, self.profiles))
         self.kernel_file = None
         self.runtime_caches = loaded.runtime_caches
+        self._machine = [gpu.name, gpu.driver, str(loaded.library), [library.tf32_override(), loaded.tf32_is_known_off]]
         if loaded.library.name == support.RTX:
-            tf32 = [library.tf32_override(), loaded.tf32_is_known_off]
-            self.kernel_file = KernelFile(
-                entry, [gpu.name, gpu.driver, str(loaded.library), tf32, digest.of_bytes(plan)], remote
-            )
+            self.kernel_file = KernelFile(entry, [*self._machine, digest.of_bytes(plan)], remote)
+
+    def start_from_kernels_of(self, other: Entry) -> None:
+        """For a plan of the same layers with other weights, which would otherwise compile each shape again."""
+        if self.kernel_file:
+            self.kernel_file.similar = KernelFile(other.folder, [*self._machine, other.manifest.plan_digest])
 
     def _read_io(self) -> EngineIO:
         sides: dict[str, dict[str, TensorSpec]] = {"INPUT": {}, "OUTPUT": {}}

@@ -88,11 +88,13 @@ class Timer:
         return [replace(kernel, layers=list(dict.fromkeys(map(owner, kernel.layers)))) for kernel in found]
 
 
-def times_in_turns(timers: Sequence[Timer], rounds: int) -> list[list[float]]:
-    """Each plan's GPU time in each round: the mean over the batches of each one's median.
+def typical(times_by_batch: Iterable[Sequence[float]]) -> float:
+    """The mean over the batches of each one's lower quartile, which other work on the GPU moves little."""
+    return statistics.fmean(np.percentile(times, 25) for times in times_by_batch)
 
-    In a round every plan has a warm-up, and then runs for a tenth of a second.
-    """
+
+def times_in_turns(timers: Sequence[Timer], rounds: int) -> list[list[float]]:
+    """Each plan's GPU time in each round. In a round every plan has a warm-up, and runs for a tenth of a second."""
     runs = []
     for timer in timers:
         once = min(map(min, timer.gpu_milliseconds(_RUNS_TO_CAPTURE, 1)))
@@ -101,7 +103,7 @@ def times_in_turns(timers: Sequence[Timer], rounds: int) -> list[list[float]]:
     times: list[list[float]] = [[] for _ in timers]
     for _ in range(rounds):
         for timer, count, found in zip(timers, runs, times, strict=True):
-            found.append(statistics.fmean(map(statistics.median, timer.gpu_milliseconds(count // 4, count))))
+            found.append(typical(timer.gpu_milliseconds(count // 4, count)))
     return times
 
 

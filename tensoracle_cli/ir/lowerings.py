@@ -23,7 +23,7 @@ STEM = Lowering("stem", ("blocks", "plain"))
 GATHERS = Lowering("gathers", ("slices", "plain"))
 ROWS = Lowering("rows", ("kept", "flat"))
 SOFTMAX = Lowering("softmax", ("auto", "layer", "written"))
-DEPTHWISE = Lowering("depthwise", ("plain", "groups"))
+DEPTHWISE = Lowering("depthwise", ("plain", "shifts"))
 
 LOWERINGS = {each.name: each for each in (ATTENTION, PROJECTIONS, GELU, STEM, GATHERS, ROWS, SOFTMAX, DEPTHWISE)}
 

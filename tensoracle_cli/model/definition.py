@@ -3,10 +3,12 @@
 from collections.abc import Callable
 from functools import cached_property
 
+from tensoracle_cli.cache.work import Work
 from tensoracle_cli.errors import InputError
 from tensoracle_cli.ir.graph import Graph
 from tensoracle_cli.ir.operators import Op
 from tensoracle_cli.ir.products import products_of
+from tensoracle_cli.model.proofs.probes import Proofs
 from tensoracle_cli.network import fingerprint
 from tensoracle_cli.network.readback import Readback
 from tensoracle_cli.network.writeback import write_anew, write_back
@@ -54,6 +56,10 @@ class Definition:
     def fp32_graph(self) -> Graph:
         """The graph, less any casts and Q/DQ pairs that its author wrote."""
         return widened(self.graph) if self.is_as_written else self.graph
+
+    @cached_property
+    def proofs(self) -> Proofs:
+        return Proofs(Work("proofs", self.name, [self.digest, sorted(self.graph.dimension_names.items())]))
 
     @cached_property
     def axes(self) -> Axes:

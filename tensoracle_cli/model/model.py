@@ -13,7 +13,6 @@ from tensoracle_cli.engine.target import Target
 from tensoracle_cli.errors import AsymmetricError, TensoracleError
 from tensoracle_cli.ir.precision import FP32, AnyPrecision, Float
 from tensoracle_cli.ir.products import products_of
-from tensoracle_cli.ir.skipping import Skipping
 from tensoracle_cli.model.added_shapes import shapes_for
 from tensoracle_cli.model.config import BuildConfig
 from tensoracle_cli.model.definition import Definition
@@ -44,8 +43,6 @@ class LoadedModel:
         self._stored: dict[tuple[Path, ...], Weights] = {}
         self._definitions: dict[tuple[bool, str], Definition] = {}
         self._multiplications: dict[tuple[Definition, str], Counts] = {}
-        self._paddings: dict[tuple[Definition, str], Padding] = {}
-        self._skippings: dict[tuple[Definition, str], Skipping] = {}
         self._reader = kind_of(source).open(source, self._tensors_with(()), target.load())
 
     def at(self, config: BuildConfig, *, need_shapes: bool = True) -> Variant:
@@ -62,18 +59,14 @@ class LoadedModel:
     def _padding(
         self, definition: Definition, shapes: Shapes, mask: str | None, values: Mapping[str, ValueRange]
     ) -> Padding:
-        """What the runner may do to a batch. Each proof is made once."""
-        padding = Padding()
-        if shapes.padded and not shapes.unknown:
-            key = (definition, str([shapes.padded, [shapes.choices[place] for place in shapes.padded]]))
-            if key not in self._paddings:
-                self._paddings[key] = proved_padding(definition.fp32_graph, shapes, values)
-            padding = self._paddings[key]
-        if mask is None:
-            return padding
-        if (definition, mask) not in self._skippings:
-            self._skippings[definition, mask] = proved_skipping(definition.fp32_graph, mask, shapes, values)
-        return replace(padding, skipping=self._skippings[definition, mask])
+        """What the runner may do to a batch."""
+        if shapes.unknown or not (shapes.padded or mask):
+            return Padding()
+        padding = proved_padding(definition.fp32_graph, shapes, values, definition.proofs)
+        return replace(
+            padding,
+            skipping=proved_skipping(definition.fp32_graph, mask, shapes, values, definition.proofs) if mask else None,
+        )
 
     def offered(self) -> tuple[AnyPrecision, ...]:
         """The precisions to try where the user names none."""

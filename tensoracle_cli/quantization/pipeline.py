@@ -10,7 +10,7 @@ from tensoracle_cli.ir.requested import RequestedPrecisions
 from tensoracle_cli.passes.attention.buildable import with_buildable_attention
 from tensoracle_cli.passes.attention.fusion import fuse_attention
 from tensoracle_cli.passes.batch_norm import fold_batch_norms
-from tensoracle_cli.passes.depthwise import group_depthwise
+from tensoracle_cli.passes.depthwise import shift_depthwise
 from tensoracle_cli.passes.gathers import slice_gathers
 from tensoracle_cli.passes.gelu import replace_erf
 from tensoracle_cli.passes.softmax import write_out_softmax
@@ -32,7 +32,7 @@ PASSES: tuple[Callable[[Graph, Placement], Graph], ...] = (
     lower_products,
     store_constants_narrow,
     block_stems,
-    group_depthwise,
+    shift_depthwise,
     replace_erf,
     slice_gathers,
     place_sums,
@@ -43,7 +43,7 @@ PASSES: tuple[Callable[[Graph, Placement], Graph], ...] = (
 # The passes that run under only one choice of a lowering.
 _OPTIONAL: dict[object, tuple[Lowering, str]] = {
     block_stems: (STEM, "blocks"),
-    group_depthwise: (DEPTHWISE, "groups"),
+    shift_depthwise: (DEPTHWISE, "shifts"),
     replace_erf: (GELU, "polynomial"),
     slice_gathers: (GATHERS, "slices"),
     write_out_softmax: (SOFTMAX, "written"),

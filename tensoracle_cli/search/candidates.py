@@ -33,6 +33,7 @@ class Candidate:
     shares: Shares = field(default_factory=Shares)
     weight_bytes: int = 0
     plan: Built | None = None  # Without its bytes.
+    earlier_plan: Built | None = None  # That of the candidate which this one repairs.
     gpu_ms: float | None = None
     outputs: OutputStore = field(default_factory=OutputStore)
 
@@ -54,7 +55,9 @@ class Candidate:
     def with_scales(self, base: BuildConfig, scales: Path) -> "Candidate":
         """A new candidate of this precision, which has not been judged. `base` is the user's config."""
         config = replace(base, precision=self.precision, scales=(*base.scales, scales))
-        return Candidate(self.precision, config, scales)
+        return Candidate(self.precision, config, scales, earlier_plan=self.plan)
 
     def with_rules(self, rules: Rules) -> "Candidate":
-        return Candidate(self.precision, self.config.keeping(rules), self.scales, rules, self.error)
+        return Candidate(
+            self.precision, self.config.keeping(rules), self.scales, rules, self.error, earlier_plan=self.plan
+        )

@@ -150,6 +150,8 @@ class Examiner:
         self._whole.backend.release()
         built = self._whole.plans.with_bytes(self.plan(candidate)) or self._whole.plan_of(self.variant(candidate))
         with timer_for(built, self._whole.model.target, self.traffic) as timer:
+            if candidate.earlier_plan:
+                timer.plan.start_from_kernels_of(candidate.earlier_plan.entry)
             self._loaded[candidate] = timer
             del built  # The plan's bytes.
             try:

@@ -47,11 +47,12 @@ class ProfileChoices:
     def changes(self) -> list[Change]:
         """Each has a profile that covers the whole range."""
         config = self._config
-        pad = self._padded | {*self._paddable} if self._may_pad else self._padded
+        pad = self._padded | {*filter(self._is_paddable, self._sizes)} if self._may_pad else self._padded
         found = [self._sized(self._padded, config.skip_padding), self._sized(pad, config.skip_padding)]
         if self._may_pad and self._is_skippable:
             found.append(self._sized(pad, self._mask))
         distinct = {_described(each): each for each in found if each.sizing != config.sizing}
+        distinct = {text: each for text, each in distinct.items() if self._is_possible(each)}
         return [Change("profiles", text, partial(_with_sizing, each)) for text, each in distinct.items()]
 
     def advice(self) -> Iterator[str]:
@@ -59,15 +60,13 @@ class ProfileChoices:
         if not self._config.skip_padding and self._is_skippable:
             share = 1 - sum(self._tokens) / self._positions
             yield f"{share:.0%} of the positions are padding, which --skip-padding {self._mask} would not compute"
-        for name in self._paddable:
-            if name not in self._padded and self._usual(name) is None:
+        for name in self._sizes:
+            if name not in self._padded and self._usual(name) is None and self._is_paddable(name):
                 count = len(set(self._sizes[name]))
                 yield f"{name} has {count} sizes, and with --pad {name} a few static profiles would serve them"
 
-    @cached_property
-    def _paddable(self) -> list[str]:
-        varied = (name for name, sizes in self._sizes.items() if len(set(sizes)) > 1)
-        return [name for name in varied if self._is_possible(self._sized({name}, None, only=name))]
+    def _is_paddable(self, name: str) -> bool:
+        return self._is_possible(self._sized({name}, None, only=name))
 
     @cached_property
     def _is_skippable(self) -> bool:

@@ -109,8 +109,6 @@ def optimize(
     result = Optimized(setup.source, folder, chosen_device, seen, held_out, axis_ranges(fp32.plain), list(from_samples))
     may_pad = samples.is_raw and not scope.is_portable and not fp32.graph.is_step
     profiles = ProfileChoices(fp32, free_axes, None if fp32.graph.is_step else mask, may_pad=may_pad)
-    if not (samples.is_raw or scope.is_portable):
-        result.notes += profiles.advice()
     try:
         with (
             tempfile.TemporaryDirectory(prefix=".optimize.", suffix=".partial", dir=folder.resolve().parent) as name,
@@ -124,6 +122,9 @@ def optimize(
             result.candidates = search.candidates
             result.trials = search.trials
             result.stopped_early = time_limit.has_stopped
+            if not (samples.is_raw or scope.is_portable or result.stopped_early):
+                with time_limit.running():
+                    result.notes += profiles.advice()
             del search  # With the variant that it holds.
             staged = Path(name, "staged")
             staged.mkdir()

@@ -20,6 +20,7 @@ import transformers
 import random_models
 from engines import checked_plan, in_turns, kernels_of, ours, print_kernels, timer_of, wait_for_turn
 from tensoracle_cli.evaluation.generation import generate_tokens
+from tensoracle_cli.evaluation.timing import typical
 from tensoracle_cli.sources.pytorch import timing
 from timing import ROOT
 
@@ -29,6 +30,7 @@ CONTEXT, USED, NEW = 1024, 500, 128
 PLANS = {
     "fp16": "-p fp16",
     "fp16, softmax layer": "-p fp16 --lowering softmax=layer",
+    "fp16, fp16 sums": "-p fp16 --accumulate fp16",
     "int4-fp16": "-p int4-fp16",
     "int8row-fp16": "-p int8row-fp16",
     "fp8-fp16": "scales.safetensors -p fp8-fp16",
@@ -63,9 +65,9 @@ def peers(prompt, device="cuda"):
         options = {"do_sample": False, "cache_implementation": "static", "attention_mask": torch.ones_like(ids)}
         return model.generate(ids, **lengths, **options).tolist()
 
-    replay = timing.graphed(torch.compile(step, fullgraph=True), {"token": ids[:, :1].clone()})
-    for _ in range(2):
+    for _ in range(3):  # First, as its own CUDA graphs free the workspace that an earlier graph would use.
         generate()
+    replay = timing.graphed(torch.compile(step, fullgraph=True), {"token": ids[:, :1].clone()})
     return replay, rewind, generate
 
 
@@ -90,7 +92,7 @@ def main():
 
     def peer_step():
         rewind()
-        return statistics.median(timing.milliseconds(replay, 50))
+        return typical([timing.milliseconds(replay, 50)])
 
     with ExitStack() as stack:
         batches = [dict(np.load("inputs.npz"))]
@@ -99,17 +101,20 @@ def main():
             generate_tokens(timer.runner, [prompt], 4, CONTEXT)
         wait_for_turn()
         steps = in_turns(timers, peer_step)
-        peer = tokens_a_second(generate)
-        print(f"torch.compile's step: {steps['peer']:.3f} ms; generate with a static cache: {peer:.0f} tokens a second")
-        for name, timer in timers.items():
-            run = partial(generate_tokens, timer.runner, [prompt], NEW, CONTEXT)
-            rate = tokens_a_second(run)
-            step = f"{steps[name]:.3f} ms a step, {steps['peer'] / steps[name]:.2f}x the peer"
-            first = f"the first in {1e3 * run().first_token_seconds:.1f} ms"
-            print(f"{name}: {step}; {rate:.0f} tokens a second, {rate / peer:.2f}x; {first}", flush=True)
+        print(f"torch.compile's step: {steps['peer']:.3f} ms", flush=True)
         rewind()
         print_kernels("the peer", kernels_of(replay))
+        rates = {}
         for name, timer in timers.items():
+            run = partial(generate_tokens, timer.runner, [prompt], NEW, CONTEXT)
+            rates[name] = tokens_a_second(run)
+            step = f"{steps[name]:.3f} ms a step, {steps['peer'] / steps[name]:.2f}x the peer"
+            first = f"the first in {1e3 * run().first_token_seconds:.1f} ms"
+            print(f"{name}: {step}; {rates[name]:.0f} tokens a second, {first}", flush=True)
+        peer = tokens_a_second(generate)
+        print(f"generate with a static cache: {peer:.0f} tokens a second")
+        for name, timer in timers.items():
+            print(f"{name}: {rates[name] / peer:.2f}x as many")
             print_kernels(name, kernels_of(partial(timer.runner.gpu_milliseconds, 1)), 16)
 
 

@@ -32,12 +32,24 @@ def optimized(title, *options):
     for each in result["candidates"]:
         took = f"{each['gpu_ms']:.3g} ms" if each["gpu_ms"] else "not timed"
         print(f"  {each['precision']}: {each['status']}, {took}; {each['reason'] or 'the best'}", flush=True)
+    for each in result["steps"]:
+        took = f"{each['gpu_ms']:.3g} ms, {each['gain']:.2f}x" if each["gain"] else "not timed"
+        print(f"  {each['precision']} with {each['change']}: {took}; {each['reason'] or 'kept'}", flush=True)
 
 
 def optimize():
     write_bert()
     optimized("optimize, BERT-base", "--min-row-cosine", 0.99)
     optimized("again, with another limit", "--min-row-cosine", 0.995)
+
+
+def optimize_for_speed():
+    """Each effort starts with an empty cache."""
+    write_bert()
+    for effort in ("quick", "thorough"):
+        os.environ["TENSORACLE_CACHE_DIR"] = os.path.abspath(effort)
+        options = ("--pad", "length", "--skip-padding", "attention_mask", "--effort", effort)
+        optimized(f"optimize, BERT-base, {effort}", "--min-row-cosine", 0.99, *options)
 
 
 def optimize_on_cpu_oracle():
@@ -85,7 +97,9 @@ def fit_7b():
 
 
 if __name__ == "__main__":
-    known = {each.__name__: each for each in (optimize, optimize_on_cpu_oracle, oracle, fit_1b, fit_7b)}
+    known = {
+        each.__name__: each for each in (optimize, optimize_for_speed, optimize_on_cpu_oracle, oracle, fit_1b, fit_7b)
+    }
     if not known.keys() >= set(sys.argv[1:]):
         sys.exit(f"the benchmarks are: {', '.join(known)}")
     for name in sys.argv[1:] or known:

@@ -4,7 +4,6 @@ It also times a profile against a static plan, and `load` on CUDA tensors.
 """
 
 import os
-import statistics
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -18,24 +17,26 @@ import torch
 import random_models
 import tensoracle_cli
 import torch_models
-from engines import checked_plan, in_turns, kernels_of, print_kernels, timer_of, wait_for_turn
+from engines import checked_plan, in_turns, kernels_of, ours, print_kernels, timer_of, wait_for_turn
+from tensoracle_cli.evaluation.timing import typical
 from tensoracle_cli.sources.pytorch import timing
 from timing import ROOT, resident_mib
 
 BERT = (ROOT / "recipes" / "bert.py", "bert", "--axis", "batch=32")
 SKIP = "--skip-padding attention_mask"
 PADDED = "--axis length=96,112,128 --pad length"
-TOKENS = "--axis tokens=1280,1536"
+SKIPPING = f"-p fp16 {SKIP} --axis tokens=1152,1280,1408,1664"
+ONE_LENGTH = "--axis length=128 --pad length"
 PLANS = {
-    "range": "-p fp16 --axis length=1:128:128",
     "padded": f"-p fp16 {PADDED}",
-    "static": "-p fp16 --axis length=128 --pad length",
-    "skipping, ranges": f"-p fp16 --axis length=1:128:128 {SKIP}",
-    "skipping, a range of lengths": f"-p fp16 --axis length=1:128:128 {SKIP} {TOKENS}",
-    "skipping": f"-p fp16 --axis length=128 --pad length {SKIP} {TOKENS}",
-    "skipping, separate": f"-p fp16 --axis length=128 --pad length {SKIP} {TOKENS} --lowering projections=separate",
-    "skipping, flat": f"-p fp16 --axis length=128 --pad length {SKIP} {TOKENS} --lowering rows=flat",
-    "skipping, layer": f"-p fp16 --axis length=128 --pad length {SKIP} {TOKENS} --lowering attention=layer",
+    "static": f"-p fp16 {ONE_LENGTH}",
+    "skipping, a range of lengths": f"{SKIPPING} --axis length=1:128:128",
+    "skipping": f"{SKIPPING} {ONE_LENGTH}",
+    "skipping, two lengths": f"{SKIPPING} --axis length=96,128 --pad length",
+    "skipping, separate": f"{SKIPPING} {ONE_LENGTH} --lowering projections=separate",
+    "skipping, flat": f"{SKIPPING} {ONE_LENGTH} --lowering rows=flat",
+    "skipping, layer": f"{SKIPPING} {ONE_LENGTH} --lowering attention=layer",
+    "skipping, fp16 sums": f"{SKIPPING} {ONE_LENGTH} --accumulate fp16",
 }
 
 
@@ -78,6 +79,7 @@ def main():
     files = sorted(Path("samples").iterdir())
     batches = [{name: array.astype(np.int32) for name, array in np.load(file).items()} for file in files]
     data = ("--samples", "samples", "--mask", "attention_mask")
+    ours("inspect", *BERT, *PLANS["skipping"].split())  # It makes the proofs, which the builds then find.
     with ThreadPoolExecutor(len(PLANS)) as pool:
         jobs = {name: pool.submit(checked_plan, name, (*BERT, *flags.split()), data) for name, flags in PLANS.items()}
         replays = timing.compiled(timing.on_gpu(Named(torch_models.made("bert").module), batches[0]), batches)
@@ -87,9 +89,7 @@ def main():
         for timer in timers.values():
             timer.gpu_milliseconds(0, 1)
         wait_for_turn()
-        times = in_turns(
-            timers, lambda: statistics.fmean(statistics.median(timing.milliseconds(run, 8)) for run in replays)
-        )
+        times = in_turns(timers, lambda: typical(timing.milliseconds(run, 8) for run in replays))
         for name, milliseconds in times.items():
             print(f"{name}: {milliseconds:.3f} ms, {times['peer'] / milliseconds:.2f}x the peer", flush=True)
         longest = max(range(len(batches)), key=lambda at: batches[at]["input_ids"].size)
@@ -98,7 +98,9 @@ def main():
         fixed = in_turns({name: timers[name] for name in ("padded", "static")})
         print(f"32 x 128 in a plan of three profiles: {fixed['padded']:.3f} ms; in its own: {fixed['static']:.3f}")
         print_kernels("the peer", kernels_of(replays[longest]))
-        print_kernels("skipping", kernels_of(partial(timers["skipping"].runner.gpu_milliseconds, 1)))
+        for name, timer in timers.items():
+            timer.gpu_milliseconds(2, 1)
+            print_kernels(name, kernels_of(partial(timer.runner.gpu_milliseconds, 1)))
     for name in ("padded", "skipping"):
         report_load(paths[name], batches, times[name])
 

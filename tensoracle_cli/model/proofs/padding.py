@@ -1,16 +1,17 @@
 """Proving on the oracle that zeros at the end of an axis change no output, and finding the outputs' axes to cut."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from tensoracle_cli.arrays import Array
-from tensoracle_cli.declaration import InputShape, Shape, ValueRange
+from tensoracle_cli.declaration import Shape, ValueRange
 from tensoracle_cli.engine.profiles import Padding, Place, padded_to
 from tensoracle_cli.errors import InputError
 from tensoracle_cli.ir.graph import Graph
-from tensoracle_cli.model.proofs.probes import FLOATS, agree, probe_inputs, small_shapes
+from tensoracle_cli.model.proofs.probes import Proofs, agree, float_ranges, probe_inputs, small_shapes
 from tensoracle_cli.model.shapes import Shapes, axis_name
 from tensoracle_cli.oracle.evaluate import Oracle
 from tensoracle_cli.process import progress
@@ -23,52 +24,59 @@ class _Probe(NamedTuple):
     padded: Mapping[str, Array]
 
 
-def proved_padding(graph: Graph, shapes: Shapes, values: Mapping[str, ValueRange]) -> Padding:
+def proved_padding(graph: Graph, shapes: Shapes, values: Mapping[str, ValueRange], proofs: Proofs) -> Padding:
     """Raises where padding would change an output."""
-    oracle = Oracle(graph)
     by_axis: dict[str, list[Place]] = {}
     for place in shapes.padded:
         by_axis.setdefault(axis_name(graph, place), []).append(place)
     outputs: dict[Place, Place] = {}
     for axis, places in by_axis.items():
-        with progress.step(f"proving that {axis} may be padded"):
-            probes = list(_probes(oracle, shapes, places, values))
-        for name in graph.outputs if probes else ():
-            outputs |= {(name, at): places[0] for at in _axes_to_cut(axis, name, probes)}
+        name, at = places[0]
+        # The sizes that the runner would pad up to. With none, there is nothing to prove.
+        if targets := sorted({profile[name].min[at] for profile in shapes.profiles} - {0, 1}):
+            small = small_shapes(graph, shapes.profile, 2)
+            trials = [(1, targets[0]), (targets[0] - 1, targets[0]), (targets[-1] // 2, targets[-1])]
+            sizes = [[_with_size(small, places, size) for size in trial] for trial in trials]
+            cut = proofs.find(
+                [places, sizes, str(values)], partial(_proved_cuts, graph, axis, places[0], sizes, values)
+            )
+            outputs |= dict.fromkeys(map(tuple, cut), places[0])
     return Padding(shapes.padded, outputs, names=[axis_name(graph, place) for place in shapes.padded])
 
 
-def _probes(
-    oracle: Oracle, shapes: Shapes, places: Sequence[Place], values: Mapping[str, ValueRange]
-) -> Iterator[_Probe]:
-    """Pad up to the smallest and the largest size that the runner would. With no such size there is no probe."""
-    name, at = places[0]
-    targets = sorted({profile[name].min[at] for profile in shapes.profiles} - {0, 1})
-    if not targets:
-        return
-    sizes = [(1, targets[0]), (targets[0] - 1, targets[0]), (targets[-1] // 2, targets[-1])]
-    refusals = []
-    for index, (size, target) in enumerate(sizes):
-        profile = next(each for each in shapes.profiles if each[name].min[at] == target)
-        for floats in FLOATS if index == 0 else FLOATS[:1]:
-            inputs = probe_inputs(oracle.graph, _shapes(oracle.graph, profile, places, size), floats, values)
-            try:
-                plain = oracle.run(inputs)
-            except InputError as error:  # It is too short for the model, with padding or without.
-                refusals.append(error)
-                break
-            full = _shapes(oracle.graph, profile, places, target)
-            padded = oracle.run({each: padded_to(array, full[each]) for each, array in inputs.items()})
-            yield _Probe(size, target, plain, padded)
-    if len(refusals) == len(sizes):
-        raise InputError(f"padding cannot be proved, as the model refuses every shorter size: {refusals[-1].message}")
-
-
-def _shapes(graph: Graph, profile: Mapping[str, InputShape], places: Sequence[Place], size: int) -> dict[str, Shape]:
+def _with_size(shapes: Mapping[str, Shape], places: Sequence[Place], size: int) -> dict[str, Shape]:
     return {
         name: tuple(size if (name, at) in places else other for at, other in enumerate(shape))
-        for name, shape in small_shapes(graph, profile, 2).items()
+        for name, shape in shapes.items()
     }
+
+
+def _proved_cuts(
+    graph: Graph,
+    axis: str,
+    place: Place,
+    sizes: Sequence[Sequence[Mapping[str, Shape]]],
+    values: Mapping[str, ValueRange],
+) -> list[Place]:
+    """The outputs' axes that follow the padded one. `sizes` has each probe's shapes, before and after padding."""
+    oracle = Oracle(graph)
+    name, at = place
+    probes = []
+    refusals = []
+    with progress.step(f"proving that {axis} may be padded"):
+        for index, (short, full) in enumerate(sizes):
+            for floats in float_ranges(graph)[: 1 if index else None]:
+                inputs = probe_inputs(graph, short, floats, values)
+                try:
+                    plain = oracle.run(inputs)
+                except InputError as error:  # It is too short for the model, with padding or without.
+                    refusals.append(error)
+                    break
+                padded = oracle.run({each: padded_to(array, full[each]) for each, array in inputs.items()})
+                probes.append(_Probe(short[name][at], full[name][at], plain, padded))
+    if not probes:
+        raise InputError(f"padding cannot be proved, as the model refuses every shorter size: {refusals[-1].message}")
+    return [(output, cut) for output in graph.outputs for cut in _axes_to_cut(axis, output, probes)]
 
 
 def _axes_to_cut(axis: str, name: str, probes: Sequence[_Probe]) -> list[int]:

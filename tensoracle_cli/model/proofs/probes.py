@@ -1,10 +1,13 @@
-"""Generated batches for the proofs, and whether two results agree."""
+"""What the proofs share: generated batches, whether two results agree, and the record of what is proved."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from tensoracle_cli.arrays import Array, numpy_dtype
+from tensoracle_cli.cache import digest
+from tensoracle_cli.cache.work import Item, Work
 from tensoracle_cli.declaration import InputShape, Shape, ValueRange
 from tensoracle_cli.dtypes import is_float
 from tensoracle_cli.ir.graph import Graph
@@ -12,7 +15,30 @@ from tensoracle_cli.metrics.comparison import compare_outputs
 
 _AGREEMENT = 1e-4  # Relative L2: another order of summation in fp32.
 # The ranges of the floats in the probes. A maximum sees the zeros only among negative values, and a minimum likewise.
-FLOATS = ((-1.0, 1.0), (-2.0, -1.0), (1.0, 2.0))
+_FLOATS = ((-1.0, 1.0), (-2.0, -1.0), (1.0, 2.0))
+
+
+class Proofs:
+    """What has been proved of one graph. It is kept in the cache, as each build of a search would prove it again."""
+
+    def __init__(self, work: Work) -> None:
+        self._work = work
+        self._known: dict[str, Any] = {}
+
+    def find(self, claim: object, prove: Callable[[], Any]) -> Any:
+        """`claim` has all that the proof depends on beside the graph. It and the result must suit JSON."""
+        key = digest.of_json(claim)
+        if key not in self._known:
+            item = self._work.load(key)
+            if item is None:
+                item = Item({}, prove())
+                self._work.save(key, item)
+            self._known[key] = item.facts
+        return self._known[key]
+
+
+def float_ranges(graph: Graph) -> Sequence[tuple[float, float]]:
+    return _FLOATS if any(is_float(spec.dtype) for spec in graph.io.inputs.values()) else _FLOATS[:1]
 
 
 def small_shapes(graph: Graph, profile: Mapping[str, InputShape], least: int) -> dict[str, Shape]:

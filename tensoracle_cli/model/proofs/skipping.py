@@ -1,16 +1,16 @@
 """Proving on the oracle that no output depends on what the row-wise layers give at padding."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 import numpy as np
 
 from tensoracle_cli.arrays import Array
-from tensoracle_cli.declaration import ValueRange
+from tensoracle_cli.declaration import Shape, ValueRange
 from tensoracle_cli.errors import InputError
 from tensoracle_cli.ir.graph import Graph
 from tensoracle_cli.ir.skipping import Skipping
-from tensoracle_cli.model.proofs.probes import FLOATS, agree, probe_inputs, small_shapes
+from tensoracle_cli.model.proofs.probes import Proofs, agree, float_ranges, probe_inputs, small_shapes
 from tensoracle_cli.model.shapes import Shapes
 from tensoracle_cli.oracle.evaluate import Oracle
 from tensoracle_cli.passes.skipped_padding import RowWiseLayers, skip_padding
@@ -22,8 +22,17 @@ _LENGTH = 9
 Batch = Mapping[str, Array]
 
 
-def proved_skipping(graph: Graph, mask: str, shapes: Shapes, values: Mapping[str, ValueRange]) -> Skipping:
+def proved_skipping(
+    graph: Graph, mask: str, shapes: Shapes, values: Mapping[str, ValueRange], proofs: Proofs
+) -> Skipping:
     """Raises where skipping would change an output, or would skip nothing."""
+    longer = small_shapes(graph, shapes.profile, _LENGTH)
+    fewer = small_shapes(graph, shapes.profile, _ROWS)
+    sizes = {name: fewer[name][:1] + shape[1:] for name, shape in longer.items()}
+    return Skipping(**proofs.find([mask, sizes, str(values)], lambda: asdict(_proved(graph, mask, sizes, values))))
+
+
+def _proved(graph: Graph, mask: str, sizes: Mapping[str, Shape], values: Mapping[str, ValueRange]) -> Skipping:
     layers = RowWiseLayers(graph, mask)
     if not layers.in_regions():
         raise InputError(
@@ -33,7 +42,7 @@ def proved_skipping(graph: Graph, mask: str, shapes: Shapes, values: Mapping[str
     skipping = Skipping(mask, [name for name, tensor in graph.outputs.items() if layers.leading[tensor] == 2])
     with progress.step(f"proving that the padding of {mask} may be skipped"):
         oracle = Oracle(graph)
-        probes = [(batch, oracle.run(batch)) for batch in _batches(graph, mask, shapes, values)]
+        probes = [(batch, oracle.run(batch)) for batch in _batches(graph, mask, sizes, values)]
         for each in (skipping, replace(skipping, reads_first=True)):
             if not (changed := _changed_output(Oracle(skip_padding(graph, each), kept=oracle.kept), probes)):
                 return each
@@ -43,16 +52,12 @@ def proved_skipping(graph: Graph, mask: str, shapes: Shapes, values: Mapping[str
     )
 
 
-def _batches(graph: Graph, mask: str, shapes: Shapes, values: Mapping[str, ValueRange]) -> Iterator[Batch]:
+def _batches(graph: Graph, mask: str, sizes: Mapping[str, Shape], values: Mapping[str, ValueRange]) -> Iterator[Batch]:
     """Batches whose rows have padding on the right, on the left, and in holes. Integers are zeros there."""
-    sizes = small_shapes(graph, shapes.profile, _LENGTH)
-    fewer = small_shapes(graph, shapes.profile, _ROWS)
-    sizes = {name: fewer[name][:1] + shape[1:] for name, shape in sizes.items()}
     rows, length = sizes[mask]
     position = np.arange(length)
     kinds = np.array([position < (length + 1) // 2, position >= length // 2, position % 3 != 1])
-    has_floats = any(name != mask and spec.dtype == "float32" for name, spec in graph.io.inputs.items())
-    for floats in FLOATS if has_floats else FLOATS[:1]:
+    for floats in float_ranges(graph):
         for first in range(0, len(kinds), max(rows, 1)):
             real = kinds[(first + np.arange(rows)) % len(kinds)]
             batch = probe_inputs(graph, sizes, floats, values)

@@ -86,10 +86,7 @@ def compare_graph(seed, opsets=OPSETS, lowerings=None):
     done.update(stage.name for stage in stages)
     if lowerings:
         usual = pipeline.decide(graph, precision, (), Scales(Weights([]), dict))
-        kinds = [
-            Counter((node.kind, node.attrs.get("num_groups")) for node in pipeline.lower(each).nodes)
-            for each in (usual, placement)
-        ]
+        kinds = [Counter(node.kind for node in pipeline.lower(each).nodes) for each in (usual, placement)]
         done["another graph than the default's"] += kinds[0] != kinds[1]
     done.update(f"attention layer, causal {n.attrs['causal_kind']}" for n in narrow.nodes if n.op is Op.ATTENTION)
     for opset in opsets:
