@@ -249,6 +249,8 @@ def require_io(expected: EngineIO, found: EngineIO) -> None:
 
 
 def require_in_range(name: str, shape: Shape, allowed: InputShape) -> None:
+    if len(shape) == len(allowed.min) and all(map(operator.le, (*allowed.min, *shape), (*shape, *allowed.max))):
+        return
     found = f"input {name!r} has shape {format_shape(shape)}"
     if len(shape) != len(allowed.min):
         raise InputError(f"{found}, but the network takes {len(allowed.min)} axes ({allowed})")

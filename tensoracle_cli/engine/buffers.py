@@ -11,7 +11,7 @@ import numpy as np
 from tensoracle_cli.arrays import Array
 from tensoracle_cli.declaration import Shape
 from tensoracle_cli.engine import cuda
-from tensoracle_cli.engine.copies import Memory, copy_corner
+from tensoracle_cli.engine.copies import CornerCopier, Memory
 
 MAX_LENT = 3  # Results of one output that may sit in pinned memory at once. Later ones are ordinary arrays.
 # The driver stages a smaller input faster than we can. A larger one is faster from several threads of ours.
@@ -33,6 +33,7 @@ class Buffer:
     def __init__(self, context: cuda.Context, dtype: np.dtype[Any]) -> None:
         self._context = context
         self._dtype = dtype
+        self._copier = CornerCopier(dtype.itemsize)
         self._capacity = -1
         self._device: cuda.Resource | None = None
         self._pinned: list[tuple[cuda.Resource, weakref.ref[_Lease]]] = []
@@ -87,13 +88,13 @@ class Buffer:
         return host
 
     def copy_to(self, other: Memory, stream: Any) -> None:
-        copy_corner(other, Memory(self.address, self.shape), self._dtype.itemsize, stream)
+        self._copier.copy(other, Memory(self.address, self.shape), stream)
 
     def copy_from(self, other: Memory, stream: Any) -> None:
         """Queues the copy of a tensor on the GPU. Where it is smaller, the rest becomes zeros."""
         if other.shape != self.shape:
             cuda.check(cuda.driver().cuMemsetD8Async(self.address, 0, self.size, stream))
-        copy_corner(Memory(self.address, self.shape), other, self._dtype.itemsize, stream)
+        self._copier.copy(Memory(self.address, self.shape), other, stream)
 
     def _host_array(self, shape: Shape) -> Array:
         """An array that nobody else holds, so that a result is never overwritten, and is not copied either."""

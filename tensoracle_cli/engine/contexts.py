@@ -22,6 +22,9 @@ class ProfileContext:
         self.raw: Any = None
         self._plan = plan
         self._captures = captures
+        # TensorRT-RTX captures by itself, and keeps a graph for each shape. One of ours can go on any stream.
+        is_static = all(shape.min == shape.max for shape in plan.profiles[profile].values())
+        self._leaves_capture_to_rtx = plan.kernel_file is not None and not is_static
         self._addresses: dict[str, int] = {}
         self._shapes: str | None = None
         self._kernels: Kernels | None = None
@@ -50,7 +53,7 @@ class ProfileContext:
         self._config.dynamic_shapes_kernel_specialization_strategy = (
             plan.trt.DynamicShapesKernelSpecializationStrategy.EAGER
         )
-        if self._captures:
+        if self._captures and self._leaves_capture_to_rtx:
             self._config.cuda_graph_strategy = plan.trt.CudaGraphStrategy.WHOLE_GRAPH_CAPTURE
 
     def _select(self, profile: int) -> None:
@@ -93,8 +96,8 @@ class ProfileContext:
 
     def launch(self, stream: int) -> None:
         self._launches += 1
-        # The first launch with new shapes may do work that cannot be captured. TensorRT-RTX captures by itself.
-        if self._launches == 2 and self._captures and not self._kernels:
+        # The first launch with new shapes may do work that cannot be captured.
+        if self._launches == 2 and self._captures and not self._leaves_capture_to_rtx:
             with self._plan.log.ignored():
                 self._graph = capture(self._plan.context, stream, lambda: self.raw.execute_async_v3(stream))
         if self._graph:
@@ -103,6 +106,10 @@ class ProfileContext:
             raise self._plan.failure("run the plan")
         if self._launches == 1 and self._kernels and self._shapes:
             self._kernels.ran_with(self._shapes)
+
+    @property
+    def has_graph(self) -> bool:
+        return self._graph is not None
 
     def _forget_graph(self) -> None:
         self._graph = None

@@ -3,10 +3,13 @@
 import itertools
 import math
 from collections.abc import Iterator
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from tensoracle_cli.declaration import Shape
 from tensoracle_cli.engine import cuda
+
+_REMEMBERED_SHAPES = 256
 
 
 class Memory(NamedTuple):
@@ -17,7 +20,7 @@ class Memory(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """A copy of equally spaced rows. All is in bytes, but for the count."""
+    """A copy of equally spaced rows, from an offset in each tensor. All is in bytes, but for the height."""
 
     target: int
     source: int
@@ -27,22 +30,44 @@ class Rows(NamedTuple):
     height: int
 
 
-def copy_corner(target: Memory, source: Memory, itemsize: int, stream: Any) -> None:
-    """Queue the copy of the elements that both tensors have."""
+class CornerCopier:
+    """Copies the elements that two tensors both have. It serves one thread at a time."""
+
+    def __init__(self, itemsize: int) -> None:
+        self._itemsize = itemsize
+        # Working these out takes longer than queueing them.
+        self._copies = lru_cache(_REMEMBERED_SHAPES)(partial(_described, itemsize))
+
+    def copy(self, target: Memory, source: Memory, stream: Any) -> None:
+        cu = cuda.driver()
+        if target.shape == source.shape:
+            cuda.check(
+                cu.cuMemcpyAsync(target.address, source.address, math.prod(source.shape) * self._itemsize, stream)
+            )
+            return
+        for rows, copy in self._copies(target.shape, source.shape):
+            copy.dstDevice = target.address + rows.target
+            copy.srcDevice = source.address + rows.source
+            cuda.check(cu.cuMemcpy2DAsync(copy, stream))
+
+
+def _described(itemsize: int, target: Shape, source: Shape) -> list[tuple[Rows, Any]]:
     cu = cuda.driver()
-    if target.shape == source.shape:
-        cuda.check(cu.cuMemcpyAsync(target.address, source.address, math.prod(source.shape) * itemsize, stream))
-        return
+    copies = []
     for rows in corner_rows(target, source, itemsize):
         copy = cu.CUDA_MEMCPY2D()
         copy.dstMemoryType = copy.srcMemoryType = cu.CUmemorytype.CU_MEMORYTYPE_UNIFIED
-        copy.dstDevice, copy.srcDevice, copy.dstPitch, copy.srcPitch, copy.WidthInBytes, copy.Height = rows
-        cuda.check(cu.cuMemcpy2DAsync(copy, stream))
+        copy.dstPitch = rows.target_pitch
+        copy.srcPitch = rows.source_pitch
+        copy.WidthInBytes = rows.width
+        copy.Height = rows.height
+        copies.append((rows, copy))
+    return copies
 
 
-def corner_rows(target: Memory, source: Memory, itemsize: int) -> Iterator[Rows]:
+def corner_rows(target: Shape, source: Shape, itemsize: int) -> Iterator[Rows]:
     """A row ends with the last axis on which the two differ. The axes back to the next such count the rows."""
-    shapes = ((1, *target.shape), (1, *source.shape))
+    shapes = ((1, *target), (1, *source))
     corner = tuple(map(min, *shapes))
     differing = [axis for axis in range(len(corner)) if shapes[0][axis] != shapes[1][axis]]
     last = differing[-1]
@@ -53,4 +78,4 @@ def corner_rows(target: Memory, source: Memory, itemsize: int) -> Iterator[Rows]
     for index in itertools.product(*map(range, corner[:first])) if width and height else ():
         offsets = [sum(at * stride for at, stride in zip(index, each, strict=False)) for each in strides]
         pitches = [each[last - 1] for each in strides]
-        yield Rows(target.address + offsets[0], source.address + offsets[1], pitches[0], pitches[1], width, height)
+        yield Rows(offsets[0], offsets[1], pitches[0], pitches[1], width, height)

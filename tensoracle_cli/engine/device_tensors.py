@@ -25,8 +25,8 @@ def is_on_gpu(value: Any) -> bool:
 class _Torch:
     def __init__(self, ordinal: int, stream: Any) -> None:
         self._torch = torch = sys.modules["torch"]
-        self._device = torch.device("cuda", ordinal)
-        current = torch.cuda.current_stream(self._device)
+        self._device = ordinal
+        current = torch.cuda.current_stream(ordinal)
         self.stream = current.cuda_stream if stream is None else cuda.stream_address(stream)
         self._other = None  # The stream, where it is not the current one.
         if self.stream != current.cuda_stream:

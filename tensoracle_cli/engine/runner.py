@@ -29,6 +29,7 @@ class Runner:
         self._captures = capture_graphs and not plan.on_host
         self._stream = cuda.stream(plan.context)
         self._event = cuda.ordering_event(plan.context)
+        self._finished = cuda.ordering_event(plan.context)  # The end of the last run on a caller's stream.
         self.lock = threading.RLock()
         # The profiles take turns on one stream, so they need only one scratch memory.
         size = plan.engine.device_memory_size_v2
@@ -58,45 +59,39 @@ class Runner:
         """
         plan = self._open()
         cu = cuda.driver()
-        own = self._stream.handle
         shapes = {name: memory.shape for name, memory in inputs.items()}
         with self.lock, plan.context:
-            self._order(stream, own)
+            on_host = _fetched(plan, inputs, stream)
+            computed = plan.padding.computed_positions(on_host)
+            binding, padded = self._prepared(plan, plan.padding.shapes_of(shapes, computed), on_host)
+            # A capture would take in whatever another thread puts on the caller's stream, so it is made on ours.
+            used = stream if binding.context.has_graph else self._stream.address
+            cuda.check(cu.cuStreamWaitEvent(used, self._finished.handle, 0))
+            self._order(stream, used)
             try:
-                on_host = self._fetched(plan, inputs)
-                computed = plan.padding.computed_positions(on_host)
-                binding, padded = self._prepared(plan, plan.padding.shapes_of(shapes, computed), on_host)
                 for name in inputs.keys() - plan.on_host:
-                    binding.buffers[name].copy_from(inputs[name], own)
+                    binding.buffers[name].copy_from(inputs[name], used)
                 for name, array in indices_for(computed, padded).items():  # The driver has read it when this returns.
                     cuda.check(
-                        cu.cuMemcpyHtoDAsync(binding.buffers[name].address, array.ctypes.data, array.nbytes, own)
+                        cu.cuMemcpyHtoDAsync(binding.buffers[name].address, array.ctypes.data, array.nbytes, used)
                     )
-                binding.context.launch(self._stream.address)
+                binding.context.launch(used)
                 cut = {
                     name: plan.padding.cut_shape(name, binding.buffers[name].shape, shapes) for name in plan.io.outputs
                 }
                 outputs = {name: Memory(allocate(name, shape), shape) for name, shape in cut.items()}
-                self._order(stream, own)  # An allocator may lend memory that the caller's stream is still using.
+                self._order(stream, used)  # An allocator may lend memory that the caller's stream is still using.
                 for name, memory in outputs.items():
-                    binding.buffers[name].copy_to(memory, own)
+                    binding.buffers[name].copy_to(memory, used)
             finally:
-                self._order(own, stream)
+                cuda.check(cu.cuEventRecord(self._finished.handle, used))
+                self._order(used, stream)
 
-    def _order(self, earlier: Any, later: Any) -> None:
-        cu = cuda.driver()
-        cuda.check(cu.cuEventRecord(self._event.handle, earlier))
-        cuda.check(cu.cuStreamWaitEvent(later, self._event.handle, 0))
-
-    def _fetched(self, plan: LoadedPlan, inputs: Mapping[str, Memory]) -> dict[str, Array]:
-        """The inputs whose values decide a profile or a shape, which the host has to wait for."""
-        cu = cuda.driver()
-        arrays = {}
-        for name in {*plan.on_host, *([plan.padding.skipping.mask] if plan.padding.skipping else [])}:
-            arrays[name] = array = np.empty(inputs[name].shape, numpy_dtype(plan.io.inputs[name].dtype))
-            cuda.check(cu.cuMemcpyDtoHAsync(array.ctypes.data, inputs[name].address, array.nbytes, self._stream.handle))
-            cuda.check(cu.cuStreamSynchronize(self._stream.handle))
-        return arrays
+    def _order(self, earlier: int, later: int) -> None:
+        if earlier != later:
+            cu = cuda.driver()
+            cuda.check(cu.cuEventRecord(self._event.handle, earlier))
+            cuda.check(cu.cuStreamWaitEvent(later, self._event.handle, 0))
 
     def stage(self, inputs: Mapping[str, ArrayLike]) -> None:
         """Put a batch on the GPU for `gpu_milliseconds`."""
@@ -142,6 +137,7 @@ class Runner:
     def _waited_for(self) -> Iterator[None]:
         """Have the GPU to oneself, and wait for the stream on every path: its copies use memory that is about to go."""
         with self.lock, self._open().context:
+            cuda.check(cuda.driver().cuStreamWaitEvent(self._stream.handle, self._finished.handle, 0))
             try:
                 yield
             finally:
@@ -194,10 +190,10 @@ class Runner:
             if self._plan is None:
                 return
             with self._plan.context:
-                cuda.driver().cuStreamSynchronize(self._stream.handle)
+                cuda.driver().cuEventSynchronize(self._finished.handle)
                 for binding in self._bindings.values():
                     binding.close()
-            for resource in filter(None, (self._scratch, self._event, self._stream)):
+            for resource in filter(None, (self._scratch, self._event, self._finished, self._stream)):
                 resource.close()
             self._bindings = {}
             self._plan = self._last = None
@@ -207,6 +203,17 @@ class Runner:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _fetched(plan: LoadedPlan, inputs: Mapping[str, Memory], stream: int) -> dict[str, Array]:
+    """The inputs whose values decide a profile or a shape, which the host has to wait for."""
+    cu = cuda.driver()
+    arrays = {}
+    for name in {*plan.on_host, *([plan.padding.skipping.mask] if plan.padding.skipping else [])}:
+        arrays[name] = array = np.empty(inputs[name].shape, numpy_dtype(plan.io.inputs[name].dtype))
+        cuda.check(cu.cuMemcpyDtoHAsync(array.ctypes.data, inputs[name].address, array.nbytes, stream))
+        cuda.check(cu.cuStreamSynchronize(stream))
+    return arrays
 
 
 def _as_fp32(array: Array, dtype: str) -> Array:

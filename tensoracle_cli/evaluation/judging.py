@@ -21,6 +21,7 @@ from tensoracle_cli.ir.products import longest_depth
 from tensoracle_cli.metrics import soundness
 from tensoracle_cli.metrics.limits import Limits
 from tensoracle_cli.metrics.regression import Change
+from tensoracle_cli.metrics.tally import tally
 from tensoracle_cli.metrics.verdict import Verdicts, overall
 from tensoracle_cli.model import memory_estimate
 from tensoracle_cli.model.config import BuildConfig
@@ -240,8 +241,8 @@ class Judge:
         row.measured = self._fp32.tally(outputs, against, self._limits, row.precision)
         if roundings is not None:
             # Skipped positions are zeros, which would pass for the precision's error and hide a wrong engine.
-            unlimited = Limits(padding=variant.config.skip_padding)
-            errors = partial(self._fp32.tally, against=self._fp32.outputs, limits=unlimited, precision=row.precision)
+            mask = variant.config.skip_padding
+            errors = partial(tally, references=self._fp32.outputs, samples=self._fp32.described(), padding=mask)
             predicted = list(map(errors, roundings))
             depth = longest_depth(self._fp32.graph)
             assess = partial(soundness.assess, errors(outputs), predicted, variant.graph.narrow_arithmetic, depth)

@@ -21,11 +21,15 @@ PROJECTIONS = Lowering("projections", ("joined", "separate"))
 GELU = Lowering("gelu", ("polynomial", "erf"))
 STEM = Lowering("stem", ("blocks", "plain"))
 GATHERS = Lowering("gathers", ("slices", "plain"))
-ROWS = Lowering("rows", ("kept", "flat"))
+ROWS = Lowering("rows", ("auto", "kept", "flat"))
 SOFTMAX = Lowering("softmax", ("auto", "layer", "written"))
-DEPTHWISE = Lowering("depthwise", ("plain", "shifts"))
 
-LOWERINGS = {each.name: each for each in (ATTENTION, PROJECTIONS, GELU, STEM, GATHERS, ROWS, SOFTMAX, DEPTHWISE)}
+LOWERINGS = {each.name: each for each in (ATTENTION, PROJECTIONS, GELU, STEM, GATHERS, ROWS, SOFTMAX)}
+
+
+def automatic_choices(*, is_step: bool, skips_padding: bool) -> dict[str, str]:
+    """What `auto` stands for. On packed tokens, TensorRT would fuse GELU into a matmul and take thrice as long."""
+    return {ROWS.name: "flat" if skips_padding else "kept", SOFTMAX.name: "written" if is_step else "layer"}
 
 
 def checked_lowerings(given: Lowerings) -> dict[str, str]:

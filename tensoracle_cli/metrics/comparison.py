@@ -21,6 +21,7 @@ from tensoracle_cli.metrics.row_metrics import ROW_METRICS
 from tensoracle_cli.metrics.rows import ALWAYS_UP_TO, Block, RowFigures, blocks_of, kept_in, positions_of, row_length
 
 CHUNK = 1 << 15  # Elements: the three float64 buffers then stay in the CPU's cache.
+_UNTHREADED = 8192
 _ORDINARY = (1e-200, 1e200)  # Sums of squares in this range have neither overflowed nor lost their terms.
 _WIDE = Context(prec=40)
 
@@ -154,7 +155,7 @@ class Accumulator:
             np.subtract(c, r, out=d)
         if self._allow_inf and (agreed := np.isinf(c) & (c == r)).any():
             c[agreed] = r[agreed] = d[agreed] = 0
-        sums = [float(a.dot(b)) for a, b in ((d, d), (r, r), (c, c), (c, r))]
+        sums = [_dot(a, b) for a, b in ((d, d), (r, r), (c, c), (c, r))]
         if not math.isfinite(sums[1] + sums[2]) and (bad := self._count_nonfinite(c, r)).any():
             self._consider(math.nan, bad, candidate, reference, locate, start)
             c[bad] = r[bad] = d[bad] = 0
@@ -276,6 +277,11 @@ class Accumulator:
             relative = 0.0 if not dd else _finite(float((dd / rr).sqrt())) if rr else None
             cosine = max(-1.0, min(1.0, float(cr / (cc * rr).sqrt()))) if cc and rr else None
         return relative, cosine
+
+
+def _dot(a: Array, b: Array) -> float:
+    """In parts that BLAS takes on one thread. On a busy machine, waking the others costs ten times the work."""
+    return sum(float(a[at : at + _UNTHREADED].dot(b[at : at + _UNTHREADED])) for at in range(0, len(a), _UNTHREADED))
 
 
 def _loses_digits(values: Array) -> bool:

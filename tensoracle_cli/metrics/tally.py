@@ -216,13 +216,15 @@ def tally(
     limits: Limits | None = None,
     precision: str | None = None,
     samples: Collection[Sample] | None = None,
+    padding: str | None = None,
 ) -> Verdicts:
     """Compare the outputs of each sample, and give a verdict on each output.
 
-    With no limits, just the figures of the whole arrays, in which equal infinities agree.
+    With no limits, just the figures of the whole arrays, in which equal infinities agree. They leave out
+    the positions where the input `padding` is 0.
     """
     found = (
-        Tally(Limits(flags=Limit(allow_inf=True)), precision, rows=False)
+        Tally(Limits(flags=Limit(allow_inf=True), padding=padding), precision, rows=False)
         if limits is None
         else Tally(limits, precision)
     )

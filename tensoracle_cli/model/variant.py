@@ -10,6 +10,7 @@ from tensoracle_cli.engine.profiles import Padding
 from tensoracle_cli.errors import InputError, PrecisionUnavailableError, listing
 from tensoracle_cli.ir import steps
 from tensoracle_cli.ir.graph import Graph
+from tensoracle_cli.ir.lowerings import automatic_choices
 from tensoracle_cli.ir.precision import FP32, AnyPrecision, Precision
 from tensoracle_cli.model import memory_estimate
 from tensoracle_cli.model.config import BuildConfig
@@ -102,9 +103,14 @@ def make_variant(definition: Definition, config: BuildConfig, shapes: Shapes, sc
         raise InputError(f"unknown precision {precision.name!r}", hint=f"The precisions are: {precision_names()}.")
     warnings = _policy_warnings(config.policy, definition, precision)
     advice = definition.branch_advice
+    automatic = automatic_choices(is_step=definition.graph.is_step, skips_padding=bool(config.skip_padding))
     try:
         placement = decide(
-            definition.graph, replace(precision, sums=config.accumulate), config.rules, scales, config.lowerings
+            definition.graph,
+            replace(precision, sums=config.accumulate),
+            config.rules,
+            scales,
+            {**automatic, **config.lowerings},
         )
     except PrecisionUnavailableError as error:
         error.hint = advice or error.hint

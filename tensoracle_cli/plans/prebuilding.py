@@ -93,6 +93,11 @@ class Prebuilder:
         finally:
             report("building side by side", total, total)
 
+    @property
+    def is_idle(self) -> bool:
+        self._poll()
+        return not (self._running or self._queued)
+
     def stop(self) -> None:
         self._queued.clear()
         for process in self._running.values():

@@ -4,13 +4,12 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 from tensoracle_cli.ir.graph import Graph
-from tensoracle_cli.ir.lowerings import DEPTHWISE, GATHERS, GELU, SOFTMAX, STEM, Lowering, Lowerings
+from tensoracle_cli.ir.lowerings import GATHERS, GELU, SOFTMAX, STEM, Lowering, Lowerings
 from tensoracle_cli.ir.precision import Precision
 from tensoracle_cli.ir.requested import RequestedPrecisions
 from tensoracle_cli.passes.attention.buildable import with_buildable_attention
 from tensoracle_cli.passes.attention.fusion import fuse_attention
 from tensoracle_cli.passes.batch_norm import fold_batch_norms
-from tensoracle_cli.passes.depthwise import shift_depthwise
 from tensoracle_cli.passes.gathers import slice_gathers
 from tensoracle_cli.passes.gelu import replace_erf
 from tensoracle_cli.passes.softmax import write_out_softmax
@@ -32,7 +31,6 @@ PASSES: tuple[Callable[[Graph, Placement], Graph], ...] = (
     lower_products,
     store_constants_narrow,
     block_stems,
-    shift_depthwise,
     replace_erf,
     slice_gathers,
     place_sums,
@@ -43,7 +41,6 @@ PASSES: tuple[Callable[[Graph, Placement], Graph], ...] = (
 # The passes that run under only one choice of a lowering.
 _OPTIONAL: dict[object, tuple[Lowering, str]] = {
     block_stems: (STEM, "blocks"),
-    shift_depthwise: (DEPTHWISE, "shifts"),
     replace_erf: (GELU, "polynomial"),
     slice_gathers: (GATHERS, "slices"),
     write_out_softmax: (SOFTMAX, "written"),
@@ -84,8 +81,6 @@ def each_pass(placement: Placement) -> Iterator[tuple[str, Graph]]:
 
 def _chosen_passes(placement: Placement) -> list[Callable[[Graph, Placement], Graph]]:
     lowerings = placement.requested.lowerings
-    if placement.plain.is_step and SOFTMAX.chosen(lowerings) == "auto":
-        lowerings = {**lowerings, SOFTMAX.name: "written"}
     left_out = [each for each, (lowering, choice) in _OPTIONAL.items() if lowering.chosen(lowerings) != choice]
     return [each for each in PASSES if each not in left_out]
 

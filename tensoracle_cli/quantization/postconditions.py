@@ -89,7 +89,6 @@ def _has(graph: Graph, decided: Graph, layer: Node, precision: Precision) -> boo
     products = [node for node in serving if node.op in PRODUCTS]
     found = [codes for node in products for tensor in node.reads if (codes := graph.codes_behind(tensor))]
     if format is None or format.codes is None:
-        is_shifted = layer.op is Op.CONVOLUTION and layer.attrs["num_groups"] > 1 and not products
-        return not found and (is_shifted or len(products) == (format is None))
+        return not found and len(products) == (format is None)
     operands = 2 if format.calibration is not Calibration.NONE or (format.blocks and format.blocks.of_input) else 1
     return len(products) == 1 and len(found) >= operands and set(found) == {format.codes}

@@ -18,7 +18,6 @@ _MOST_KINDS = 6
 # A lowering is tried only on a graph that has one of these.
 _NEEDED: dict[lowerings.Lowering, set[Operator]] = {
     lowerings.ATTENTION: {Op.SOFTMAX},
-    lowerings.DEPTHWISE: {Op.CONVOLUTION},
     lowerings.GATHERS: {Op.GATHER},
     lowerings.GELU: {Activation.GELU_ERF, Unary.ERF},
     lowerings.PROJECTIONS: {*MATMULS},
@@ -37,12 +36,12 @@ class Change(NamedTuple):
 def lowering_changes(graph: Graph, config: BuildConfig) -> Iterator[Change]:
     """Each other choice of each lowering that the user has not set."""
     operators = {node.operator for node in graph.nodes}
+    automatic = lowerings.automatic_choices(is_step=graph.is_step, skips_padding=bool(config.skip_padding))
     for name, lowering in lowerings.LOWERINGS.items():
         if name in config.lowerings or operators.isdisjoint(_NEEDED.get(lowering, operators)):
             continue
-        same_as_default = {"softmax": "written" if graph.is_step else "layer"}.get(name)
         for choice in lowering.choices[1:]:
-            if choice != same_as_default:
+            if choice != automatic.get(name):
                 yield Change(name, f"--lowering {name}={choice}", partial(_with_lowering, name, choice))
 
 

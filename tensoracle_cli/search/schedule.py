@@ -1,7 +1,7 @@
 """The order of `optimize`'s work: every candidate as it is, then fitting, then widening, and only what could win."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -139,11 +139,14 @@ class CandidateSearch:
         """
         candidates = self._open(self.candidates)
         for candidate in progress.counted("candidates", candidates, len(candidates)):
-            with self._trying(candidate, "judging"):
+            with self._trying(candidate, "judging"), ExitStack() as stack:
                 if self._on_gpu:
                     self._examiner.describe(candidate)
                     self._prebuilder.wait(str(candidate.precision))
                     self._examiner.plan(candidate)
+                if self._on_gpu and self._prebuilder.is_idle:  # It can be timed alone, and need not be loaded twice.
+                    stack.enter_context(self._examiner.loaded(candidate))
+                    self._examiner.time(candidate)
                 if not self._repairs.needs_scales(candidate.precision) and candidate.passed is not False:
                     self._examiner.judge(candidate)
             if not self._on_gpu and self._has_deadline and candidate.precision != FP32:
@@ -153,7 +156,7 @@ class CandidateSearch:
 
     def _time_all(self) -> None:
         self._prebuilder.wait()
-        candidates = self._open(self.candidates)
+        candidates = [each for each in self._open(self.candidates) if each.gpu_ms is None]
         for candidate in progress.counted("candidates to time", candidates, len(candidates)):
             with self._trying(candidate, "timing"):
                 self._examiner.time(candidate)

@@ -115,4 +115,4 @@ def test_a_graph_that_we_capture_ourselves_follows_the_data_and_the_shape(engine
     with Runner(plan) as runner:
         for seed, rows in enumerate((4, 4, 4, 9, 9, 9)):
             assert_product(runner.run({"x": (x := normal(rows, 32, seed=seed))})["y"], x)
-        assert runner._last_context()._graph is not None
+        assert runner._last_context().has_graph

@@ -16,7 +16,7 @@ def test_each_pass_keeps_the_function_and_each_export_agrees_with_onnxruntime(pa
     for seed in range(part, 2000 if long else 480, PARTS):
         done += compare_graph(seed, OPSETS if long else [OPSETS[seed % len(OPSETS)]])
     passes = [each.__name__ for each in (*pipeline.FUSIONS, *pipeline.PASSES)]
-    passes = [name for name in passes if name not in ("shift_depthwise", "write_out_softmax")]  # See the next test.
+    passes.remove("write_out_softmax")  # See the next test.
     passes += ["skip_unused_rows", "with_buildable_attention"]
     exports = [*(f"export at opset {opset}" for opset in OPSETS), "fp16 export"]
     assert [name for name in (*passes, *exports) if not done[name]] == []

@@ -53,7 +53,7 @@ def assert_same_at_real_positions(skipping, plain, batch, bound):
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16", "int8row-fp16", "int4-fp16", "mxfp8-fp16", "fp8row"])
-@pytest.mark.parametrize("lowerings", [{}, {"rows": "flat", "attention": "layer"}], ids=str)
+@pytest.mark.parametrize("lowerings", [{}, {"rows": "kept", "attention": "layer"}], ids=str)
 def test_every_matmul_takes_the_real_tokens_alone_and_gives_what_it_gave(cli, precision, lowerings):
     cli("example", "bert", ".")
     skipping, plain = variants(Source(BERT[0], (Path(BERT[1]),)), precision, lowerings=lowerings)

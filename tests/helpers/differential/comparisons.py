@@ -14,7 +14,7 @@ from tensoracle_cli.engine.runner import Runner
 from tensoracle_cli.engine.target import Target
 from tensoracle_cli.errors import ExecutionError, InputError, PrecisionUnavailableError
 from tensoracle_cli.export.writer import as_onnx
-from tensoracle_cli.ir.lowerings import LOWERINGS
+from tensoracle_cli.ir.lowerings import LOWERINGS, automatic_choices
 from tensoracle_cli.ir.operators import Op
 from tensoracle_cli.ir.precision import BF16, FP16
 from tensoracle_cli.network import library
@@ -34,13 +34,14 @@ FAMILIES = (
     *[attention.write] * 7,
     *[others.unused_rows] * 2,
     *[others.convolution] * 2,
-    *(attention.write_layers, others.gelu, others.gather, others.products, others.depthwise),
+    *(attention.write_layers, others.gelu, others.gather, others.products),
 )
 OPSETS = range(13, 24)
 # How far rounding may move an output of ordinary size, in relative L2.
 ROUNDING = {FP16: 0.01, BF16: 0.08}
 OTHER_LOWERINGS = [{name: choice} for name, each in LOWERINGS.items() for choice in each.choices[1:]]
-OTHER_LOWERINGS.remove({"softmax": "layer"})  # It differs from the default only in a step of generation.
+for same_as_auto in automatic_choices(is_step=False, skips_padding=False).items():
+    OTHER_LOWERINGS.remove(dict([same_as_auto]))
 
 
 def drafted(seed):

@@ -36,15 +36,6 @@ def convolution(draft):
     draft.model.output("y", y + convolved if sharing == "sum" else y)
 
 
-def depthwise(draft):
-    draft.set_shapes([{"batch": 2}, {"batch": 1}, {"batch": 3}])
-    channels = draft.pick("channels", (8, 24, 32, 48, 6))
-    x = draft.input("x", ("batch", channels, 6, 5)) * draft.magnitude("pixels")
-    outputs, depth = draft.pick("maps and depth", ((channels, 1),) * 4 + ((2 * channels, 1), (channels, 2)))
-    draft.weights |= {"conv.weight": draft.normal(outputs, depth, 3, 3) / 3, "conv.bias": draft.normal(outputs)}
-    draft.model.output("y", layers.conv(x, "conv", stride=draft.pick("stride", (1, 1, 2))))
-
-
 def _scale(draft, x):
     kind = draft.pick("scale", ("channels", "channels", "uniform", "no shift", "no scale", "squared", "rows"))
     axis = 2 if kind == "rows" and x.shape[2] > 0 else 1
