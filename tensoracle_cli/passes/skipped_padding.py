@@ -171,14 +171,25 @@ def _packed_shape(shape: tuple[int, ...], leading: int) -> tuple[int, ...]:
 
 
 def _packed(build: Builder, x: int, leading: int, positions: int) -> int:
-    flat = build.shuffle(x, shape=_packed_shape(build.shape(x), leading)) if leading > 1 else x
-    return build.gather("tokens", flat, positions, leading - 1)
+    rows = _rows_at(build, "tokens", x, leading, positions)
+    return build.shuffle(rows, shape=_packed_shape(build.shape(x), leading))
 
 
 def _unpacked(build: Builder, x: int, leading: int, rows: int) -> int:
+    found = _rows_at(build, "unpacked", x, leading, rows)
+    rest = build.shape(x)[leading:]
     if leading == 1:
-        return build.gather("unpacked", x, build.shuffle(rows, shape=(-1,)), 0)
-    return build.gather("unpacked", build.shuffle(x, shape=build.shape(x)[1:]), rows, 0)
+        return build.shuffle(found, shape=(-1, *rest))
+    parts = [build.shape_of(rows), *([build.constant("row_shape", rest, "int64")] if rest else [])]
+    shape = build.add("shape", Op.CONCATENATION, parts, "int64", [leading + len(rest)], axis=0)
+    return build.reshape(found, shape, (*build.shape(rows), *rest))
+
+
+def _rows_at(build: Builder, role: str, x: int, leading: int, indices: int) -> int:
+    """Some rows of x, as a matrix. TensorRT's plain gather takes four times as long as this one."""
+    width = math.prod(build.shape(x)[leading:])
+    inputs = [build.shuffle(x, shape=(-1, width)), build.shuffle(indices, shape=(-1, 1))]
+    return build.add(role, Op.GATHER, inputs, build.dtype(x), (-1, width), axis=0, mode="ND", num_elementwise_dims=0)
 
 
 def _repeated(rewriter: Rewriter, node: Node, inputs: list[int | None], leading: dict[int, int]) -> list[int]:
