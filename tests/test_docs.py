@@ -126,7 +126,8 @@ def test_the_recipe_on_the_recipes_page_runs(cli):
 def test_the_recipes_page_has_each_helpers_signature():
     page = (ROOT / "docs/recipes.md").read_text("utf-8")
     helpers = [each for name, each in inspect.getmembers(layers, inspect.isfunction) if not name.startswith("_")]
-    for helper in (each for each in helpers if each.__module__ == layers.__name__):
+    assert len(helpers) > 10
+    for helper in helpers:
         bare = [each.replace(annotation=each.empty) for each in inspect.signature(helper).parameters.values()]
         assert f"`{helper.__name__}{inspect.Signature(bare)}`" in page
 

@@ -64,9 +64,15 @@ def build(
 
 def export(
     setup: "Setup",
-    output: Annotated[Path, options.output_option("FILE.onnx", "Past 2 GiB its weights go in FILE.onnx.data.")],
+    output: Annotated[
+        Path | None, options.output_option("FILE.onnx", "Past 2 GiB its weights go in FILE.onnx.data.")
+    ] = None,
+    triton: options.Triton = None,
     precision: options.Precision = None,
     opset: Annotated[int | None, Option(metavar="N", help="The ONNX opset. [default: the lowest that serves]")] = None,
+    for_tensorrt: Annotated[
+        str | None, Option(metavar="VERSION", help="Write only what this TensorRT parses, such as 10.3.")
+    ] = None,
     *,
     out: Output,
 ) -> None:
@@ -75,7 +81,7 @@ def export(
     from tensoracle_cli.workflows.export import export
 
     setup = _at_precision(setup, precision, out)
-    exported = export(setup, output, opset, out)
+    exported = export(setup, output, triton, opset, for_tensorrt, out)
     out.show(summaries.exported_json(exported), lambda: summaries.exported_document(exported))
 
 
@@ -285,24 +291,25 @@ def optimize(
     portable: Annotated[
         bool, Option("--portable", help="Try no padding or skipping, which only tensoracle's runner does.")
     ] = False,
+    triton: options.Triton = None,
     time_limit: options.TimeLimit = None,
     device: options.Device = "auto",
     oracle: options.Oracle = "auto",
     out: Output,
 ) -> int:
     """Find the fastest plan that meets the limits."""
-    from tensoracle_cli.cli.reports import choices, html
+    from tensoracle_cli.cli.reports import choice_page, choices, html
     from tensoracle_cli.files import write_whole
     from tensoracle_cli.plans.result_folder import REPORT
     from tensoracle_cli.workflows.optimize import Scope, optimize, require_usable
 
     limit = TimeLimit(quantity("--time-limit", time_limit, SECONDS))
     limits = limits.with_metrics(metrics)
-    scope = Scope(options.all_parsed(precisions, setup), effort == "thorough", portable)
-    require_usable(setup.source, data, limits, output)
+    scope = Scope(options.all_parsed(precisions, setup), effort == "thorough", portable, triton)
+    require_usable(setup, scope, data, limits, output)
     result = optimize(setup, scope, data, limits, output, device, _backend(oracle, device, out), limit, out)
     gate = choices.gate_command(result, data, limits, device)
-    write_whole(output / REPORT, html.render(choices.optimized_document(result, gate)).encode())
+    write_whole(output / REPORT, html.render(choice_page.page(result, gate)).encode())
     out.show(choices.optimized_json(result, gate), lambda: choices.optimized_document(result, gate))
     if limit.is_interrupted:
         return INTERRUPTED

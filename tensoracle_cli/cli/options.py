@@ -83,6 +83,7 @@ Rounding = Annotated[
     Literal["fused", "strict"],
     Option(help="Where the oracle rounds: where a narrow value must exist, or after every layer."),
 ]
+Triton = Annotated[Path | None, Option(metavar="DIR", help="Write a Triton model repository there.")]
 TimeLimit = Annotated[
     str | None, Option(metavar="TIME", help="Stop the search then, such as at 10m, and keep its best.")
 ]

@@ -1,5 +1,6 @@
 """A plan on the GPU: its inputs, outputs and profiles."""
 
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from tensoracle_cli.cache.store import Entry
 from tensoracle_cli.declaration import EngineIO, InputShape, Shape, TensorSpec, ValueRange
 from tensoracle_cli.engine import cuda
 from tensoracle_cli.engine.profiles import Padding, first_fitting
-from tensoracle_cli.errors import ExecutionError, UnsupportedError
+from tensoracle_cli.errors import ExecutionError, TensoracleError, UnsupportedError
 from tensoracle_cli.network import library
 
 
@@ -39,7 +40,12 @@ class LoadedPlan:
             self._runtime = self.trt.Runtime(self.log)
             self.engine = self._runtime.deserialize_cuda_engine(plan)
         if self.engine is None:
-            raise ExecutionError(f"{loaded.library} cannot load this plan on {gpu}: {self.log.reason()}")
+            raise _refusal(f"{loaded.library} cannot load this plan on {gpu}", self.log.reason())
+        if manifest is None and self.engine.get_engine_stat(self.trt.EngineStat.STRIPPED_WEIGHTS_SIZE) > 0:
+            raise UnsupportedError(
+                "this plan was built with its weights stripped, and would run with none",
+                hint="Refit it, or build it without --stripWeights.",
+            )
         self.io = self._read_io()
         # Inputs that hold a shape are read on the host.
         self.on_host = {name for name in self.io.inputs if self.engine.get_tensor_location(name).name == "HOST"}
@@ -94,6 +100,15 @@ class LoadedPlan:
 
     def failure(self, what: str) -> ExecutionError:
         return ExecutionError(f"TensorRT could not {what}: {self.log.reason() or 'it gave no reason'}")
+
+
+def _refusal(message: str, reason: str) -> TensoracleError:
+    if re.search(r"host ?code|lean runtime", reason, re.IGNORECASE):
+        return UnsupportedError(
+            f"{message}: it contains host code, which is not run",
+            hint="Build it without --versionCompatible, and with no plugins inside it.",
+        )
+    return ExecutionError(f"{message}: {reason or 'it gave no reason'}")
 
 
 def _spanning(shapes: Sequence[InputShape]) -> InputShape:

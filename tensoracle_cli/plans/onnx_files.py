@@ -2,14 +2,15 @@
 
 import shlex
 import tempfile
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import onnx_ir as ir
 
 from tensoracle_cli.declaration import InputShape, format_shape
-from tensoracle_cli.errors import BuildError, TensoracleError
+from tensoracle_cli.errors import BuildError, TensoracleError, UnsupportedError
+from tensoracle_cli.export import versions
 from tensoracle_cli.export.writer import as_onnx
 from tensoracle_cli.files import move_into_place, require_writable, unwritable
 from tensoracle_cli.ir.graph import Graph
@@ -34,10 +35,23 @@ class Exported:
     uses_nvidia_operators: bool
     bytes: int
     trtexec: str
+    minimum_tensorrt: versions.Version
+    int4_blocks: Collection[int]  # The sizes of the blocks that its int4 weights are in.
 
 
-def export(variant: Variant, path: Path, opset: int | None = None, *, own_inputs: bool = False) -> Exported:
-    """With `own_inputs` the file skips no padding, so that any runner can feed it."""
+def export(
+    variant: Variant,
+    path: Path,
+    opset: int | None = None,
+    *,
+    own_inputs: bool = False,
+    for_tensorrt: versions.Version | None = None,
+    plan: Path | None = None,
+) -> Exported:
+    """With `own_inputs` the file skips no padding, so that any runner can feed it.
+
+    `plan` is where the trtexec line puts the plan, by default beside the file.
+    """
     definition = variant.definition
     with progress.step(f"writing {path.name}"):
         graph = variant.with_own_inputs if own_inputs and variant.padding.skipping else variant.as_built()
@@ -47,6 +61,14 @@ def export(variant: Variant, path: Path, opset: int | None = None, *, own_inputs
             names |= {(ROWS, at): names[name, at] for name, at in names if name == graph.skipping.mask}
             names[POSITIONS, 0] = TOKENS
         written = as_onnx(graph, Path(definition.name).stem, names, opset)
+        minimum, cause = versions.minimum_version(written)
+        if for_tensorrt and for_tensorrt < minimum:
+            raise UnsupportedError(
+                f"TensorRT {for_tensorrt} cannot parse this file, as {cause} needs {minimum}",
+                hint="Leave --opset out."
+                if opset and opset >= 23
+                else "Use that version, or another precision or form.",
+            )
         weights = sum(value.const_value.nbytes for value in written.graph.initializers.values() if value.const_value)
         files = [path.with_name(f"{path.name}.data"), path] if weights >= EXTERNAL_FROM_BYTES else [path]
         for file in files:
@@ -54,8 +76,25 @@ def export(variant: Variant, path: Path, opset: int | None = None, *, own_inputs
         size = _save(written, files, graph)
     imports = written.opset_imports
     data = files[0] if files[1:] else None
-    line = _trtexec(variant, graph, path)
-    return Exported(path, data, str(variant.precision), imports[""], len(imports) > 1, size, line)
+    nodes = list(written.graph.all_nodes())
+    line = _trtexec(variant, graph, path, plan or path.with_suffix(".plan"))
+    if any(node.op_type == "Attention" for node in nodes):  # Without it, a GPU with no fused kernel fails the build.
+        line += " '--decomposableAttentions=*'"
+    of_int4 = (node for node in nodes if node.inputs and node.inputs[0] and node.inputs[0].dtype == ir.DataType.INT4)
+    blocks = {node.attributes["block_size"].as_int() for node in of_int4 if "block_size" in node.attributes}
+    return Exported(path, data, str(variant.precision), imports[""], len(imports) > 1, size, line, minimum, blocks)
+
+
+def moved(exported: Exported, path: Path) -> Exported:
+    """The same export, once its files have been moved to another folder."""
+    flags = {"--onnx": path, "--saveEngine": path.with_name("other.plan")}
+    words = [
+        f"{flag}={flags[flag]}" if (flag := word.partition("=")[0]) in flags else word
+        for word in shlex.split(exported.trtexec)
+    ]
+    return replace(
+        exported, path=path, data=exported.data and path.with_name(exported.data.name), trtexec=shlex.join(words)
+    )
 
 
 def _save(written: ir.Model, files: list[Path], graph: Graph) -> int:
@@ -122,9 +161,9 @@ def profiles_of(variant: Variant, graph: Graph) -> list[dict[str, InputShape]]:
     return list({str(each): each for each in profiles}.values())
 
 
-def _trtexec(variant: Variant, graph: Graph, path: Path) -> str:
+def _trtexec(variant: Variant, graph: Graph, path: Path, plan: Path) -> str:
     """The trtexec line for the file."""
-    words = ["trtexec", f"--onnx={path}", "--stronglyTyped", "--noTF32", f"--saveEngine={path.with_suffix('.plan')}"]
+    words = ["trtexec", f"--onnx={path}", "--stronglyTyped", "--noTF32", f"--saveEngine={plan}"]
     profiles = profiles_of(variant, graph)
     for index, profile in enumerate(profiles):
         if len(profiles) > 1:

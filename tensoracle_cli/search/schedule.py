@@ -54,6 +54,7 @@ class CandidateSearch:
         self._on_gpu = device.kind == "gpu"
         self._has_deadline = False
         self._tuning = tuning
+        self.untuned_fp16: Candidate | None = None  # Gains are stated against it.
         self._speed: SpeedSearch | None = None
         builders = most_builders(fp32.model, weight_bytes(fp32.graph)) if self._on_gpu else 0
         self._prebuilder = Prebuilder(fp32.model, fp32.plans, folder / "builds", builders)
@@ -88,6 +89,7 @@ class CandidateSearch:
                 self._widen_all()
                 self._race()
                 self._tune()
+            self.untuned_fp16 = self._candidates.get(FP16)
             if self._speed:
                 self._candidates[self._speed.best.precision] = self._speed.best
             if time_limit.is_interrupted and not self._has_deadline and not self._on_gpu:

@@ -23,11 +23,12 @@ from tensoracle_cli.plans import onnx_files, result_folder
 from tensoracle_cli.plans.opening import open_data
 from tensoracle_cli.plans.processor_files import copy_processor
 from tensoracle_cli.plans.result_folder import CONFIG, ONNX, PLAN, POLICY, PROCESSOR, REPORT, SCALES
+from tensoracle_cli.plans.triton_repository import Repository, require_drivable, write_repository
 from tensoracle_cli.process import progress
 from tensoracle_cli.process.listener import Listener
 from tensoracle_cli.process.time_limit import TimeLimit
 from tensoracle_cli.quantization.formats import FAST_FORMS
-from tensoracle_cli.quantization.policy import Policy, policy_text
+from tensoracle_cli.quantization.policy import Policy, Rule, policy_text
 from tensoracle_cli.samples.options import SampleOptions
 from tensoracle_cli.search.candidates import Candidate
 from tensoracle_cli.search.profiles import ProfileChoices
@@ -47,6 +48,7 @@ class Scope(NamedTuple):
     precisions: Sequence[AnyPrecision] = ()  # By default all.
     is_thorough: bool = False
     is_portable: bool = False  # The plan must not need our runner, unless a flag asks for that.
+    triton: Path | None = None  # The folder for a repository. It implies `is_portable`.
 
 
 @dataclass
@@ -66,6 +68,10 @@ class Optimized:
     manifest: Manifest | None = None  # Of the plan.
     stopped_early: bool = False
     trials: list[Trial] = field(default_factory=list)  # The steps of the search for speed.
+    fp16_ms: float | None = None  # Before any search for speed.
+    repository: Repository | None = None
+    onnx: onnx_files.Exported | None = None
+    kept: Sequence[Rule] = ()  # The layers that the choice keeps at another precision.
     notes: list[str] = field(default_factory=list)
 
 
@@ -107,7 +113,8 @@ def optimize(
             "--axis NAME=MIN:OPT:MAX sets one"
         )
     result = Optimized(setup.source, folder, chosen_device, seen, held_out, axis_ranges(fp32.plain), list(from_samples))
-    may_pad = samples.is_raw and not scope.is_portable and not fp32.graph.is_step
+    is_portable = scope.is_portable or scope.triton is not None
+    may_pad = samples.is_raw and not is_portable and not fp32.graph.is_step
     profiles = ProfileChoices(fp32, free_axes, None if fp32.graph.is_step else mask, may_pad=may_pad)
     try:
         with (
@@ -121,31 +128,34 @@ def optimize(
             result.chosen = search.run(time_limit)
             result.candidates = search.candidates
             result.trials = search.trials
+            result.fp16_ms = search.untuned_fp16.gpu_ms if search.untuned_fp16 else None
             result.stopped_early = time_limit.has_stopped
-            if not (samples.is_raw or scope.is_portable or result.stopped_early):
+            if not (samples.is_raw or is_portable or result.stopped_early):
                 with time_limit.running():
                     result.notes += profiles.advice()
             del search  # With the variant that it holds.
             staged = Path(name, "staged")
             staged.mkdir()
             copy_processor(setup, data, staged / PROCESSOR)
-            _write_results(result, fp32, staged)
+            _write_results(result, fp32, staged, scope.triton)
     except OSError as error:
         raise unwritable(folder, error) from error
     return result
 
 
-def require_usable(source: Source, data: SampleOptions, limits: Limits, folder: Path) -> None:
+def require_usable(setup: Setup, scope: Scope, data: SampleOptions, limits: Limits, folder: Path) -> None:
     """Refuse what is lacking before a model is exported, or its samples are prepared."""
     if not limits:
         hint = "Pass one, such as --max-rel-l2 0.02 or --max-kl 0.01."
-        if checkpoint := source.checkpoint:
+        if checkpoint := setup.source.checkpoint:
             suited = suggested_limit(checkpoint.task, checkpoint.folder, shipped_recipes())
             hint = f"For this model's task, {checkpoint.task.name}, try {suited}"
         raise InputError("optimize needs a limit to meet", hint=hint)
     if data.path is None:
         raise _too_few_samples("two samples", is_raw=False)
     result_folder.require_usable(folder)
+    if scope.triton:
+        require_drivable(setup, scope.triton)
 
 
 def _too_few_samples(needed: str, *, is_raw: bool) -> InputError:
@@ -172,7 +182,7 @@ def _precisions(fp32: Fp32Reference, asked: Sequence[AnyPrecision]) -> list[AnyP
     return list(dict.fromkeys([FP32, FP16, *sorted(asked or usual, key=order)]))
 
 
-def _write_results(result: Optimized, fp32: Fp32Reference, staged: Path) -> None:
+def _write_results(result: Optimized, fp32: Fp32Reference, staged: Path, triton: Path | None) -> None:
     """Write all the files in the folder `staged`, and only then move them to their places."""
     chosen = result.chosen
     folder = result.folder
@@ -187,11 +197,13 @@ def _write_results(result: Optimized, fp32: Fp32Reference, staged: Path) -> None
     write_whole(staged / PLAN, entry.content)
     write_whole(beside(staged / PLAN), entry.manifest.encode())
     try:
-        onnx_files.export(variant, staged / ONNX, own_inputs=True)
+        exported = onnx_files.export(variant, staged / ONNX, own_inputs=True)
+        result.onnx = onnx_files.moved(exported, folder / ONNX)
     except (BuildError, UnsupportedError) as error:
         fp32.listener.warn(f"there is no {ONNX}: {error.message}")
 
     result.axes = axis_ranges(variant)
+    result.kept = variant.config.rules
     config = replace(chosen.config, scales=fp32.config.scales, policy=Policy(), keep=())
     # A narrow file at its own precision is built as it is written, unless a policy has it widened, as it was here.
     if variant.placement and (variant.config.rules or variant.config.widen):
@@ -205,6 +217,8 @@ def _write_results(result: Optimized, fp32: Fp32Reference, staged: Path) -> None
     result.manifest = entry.manifest
     result.arguments = _arguments(result.source, config, folder / CONFIG)
     result.files = [*result_folder.replace_results(folder, staged, fp32.listener), REPORT]
+    if triton:
+        result.repository = write_repository(result.source.path, variant, triton, fp32.listener)
 
 
 def _arguments(source: Source, config: BuildConfig, file: Path) -> list[str]:

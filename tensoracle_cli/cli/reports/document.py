@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
 Tone = Literal["plain", "good", "bad", "quiet"]
@@ -27,6 +27,7 @@ class Column(NamedTuple):
     numeric: bool = False
     is_verdict: bool = False
     unbroken: bool = False  # On a narrow terminal other columns wrap instead.
+    is_prose: bool = False  # It wraps on a page, and on a narrow one each row becomes a card.
 
 
 class Table(NamedTuple):
@@ -42,6 +43,16 @@ class Plot(NamedTuple):
     points: Sequence[tuple[str, float, float]]
     x_label: str = ""
     y_label: str = ""
+    limit: float | None = None  # In a scatter, the y of a line.
+    tones: Mapping[str, Tone] = {}  # And how points stand out, by label.
+
+
+class Section(NamedTuple):
+    """A part of a page, under a heading. A command in it is a line that starts with two spaces."""
+
+    title: str
+    blocks: Sequence[Line | Table]
+    plots: Sequence[Plot] = ()
 
 
 class Fold(NamedTuple):
@@ -66,13 +77,18 @@ class Case(NamedTuple):
 
 class Document(NamedTuple):
     title: str
-    blocks: Sequence[Line | Table | Fold]
+    blocks: Sequence[Line | Table | Fold | Section]
     plots: Sequence[Plot] = ()
     cases: Sequence[Case] = ()
     verdict: Line | None = None  # Last on a terminal, and first on a page.
 
     def flat(self) -> list[Line | Table]:
-        blocks = [each for block in self.blocks for each in (block.lines if isinstance(block, Fold) else [block])]
+        blocks: list[Line | Table] = []
+        for block in self.blocks:
+            if isinstance(block, Section):
+                blocks += [Line(block.title), *block.blocks]
+            else:
+                blocks += block.lines if isinstance(block, Fold) else [block]
         return [*blocks, *filter(None, [self.verdict])]
 
 

@@ -6,7 +6,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
 
 from tensoracle_cli.cli.reports import plots
-from tensoracle_cli.cli.reports.document import TONES, Document, Fold, Line, cell_lines, printable
+from tensoracle_cli.cli.reports.document import TONES, Document, Fold, Line, Section, cell_lines, printable
 
 
 def _shown(value: object) -> object:
@@ -27,6 +27,7 @@ def render(document: Document) -> str:
     environment.filters["lines"] = cell_lines
     environment.tests["line"] = lambda block: isinstance(block, Line)
     environment.tests["fold"] = lambda block: isinstance(block, Fold)
+    environment.tests["section"] = lambda block: isinstance(block, Section)
     environment.filters["drawn"] = lambda given: list(filter(None, map(plots.draw, given)))
     page = environment.get_template("page.html.jinja")
     return page.render(document=document, tones=TONES)

@@ -1,6 +1,6 @@
 """The figures that have limits, as the columns of `optimize`'s table and the axes of its charts."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -22,6 +22,7 @@ _OF_OUTPUTS = {
 class Cell(NamedTuple):
     text: str = "-"
     distance: float | None = None  # From perfect.
+    limit: float | None = None  # The distance that its limit allows.
 
 
 class LimitedFigure(NamedTuple):
@@ -44,7 +45,10 @@ def limited_figures(judged: Sequence[Verdicts]) -> list[LimitedFigure]:
 
 def _read_metric(name: str, verdicts: Verdicts) -> Cell:
     metric = verdicts.metrics.get(name)
-    return Cell(task_metrics.figure(metric), metric.distance) if metric else Cell()
+    if metric is None:
+        return Cell()
+    allowed = [] if metric.perfect is None else [abs(bound - metric.perfect) for bound in metric.bounds.values()]
+    return Cell(task_metrics.figure(metric), metric.distance, min(allowed, default=None))
 
 
 def _of_outputs(limit: str) -> LimitedFigure:
@@ -59,4 +63,45 @@ def _read_outputs(key: str, is_floor: bool, verdicts: Verdicts) -> Cell:
     values = [getattr(each.comparison, key) for each in limited or verdicts.values()]
     if not values or None in values:
         return Cell()
-    return Cell(f"{min(values):.5g}", max(0, 1 - min(values))) if is_floor else Cell(figure(max(values)), max(values))
+    # With an rtol, no one line parts the errors that pass from those that fail.
+    bounds = [
+        bound
+        for each in limited
+        if not each.limit.rtol
+        for name, bound in each.limit.given().items()
+        if _OF_OUTPUTS[name][0] == key
+    ]
+    if is_floor:
+        return Cell(f"{min(values):.5g}", max(0, 1 - min(values)), 1 - max(bounds) if bounds else None)
+    return Cell(figure(max(values)), max(values), min(bounds, default=None))
+
+
+class Judged(NamedTuple):
+    """One limit with its figure, in words."""
+
+    subject: str  # An output, or nothing for a task metric.
+    title: str
+    figure: str
+    interval: str | None
+    limit: str
+
+
+def judged_limits(verdicts: Verdicts) -> Iterator[Judged]:
+    for output, verdict in verdicts.items():
+        for name, bound in verdict.limit.given().items():
+            key, title = _OF_OUTPUTS[name]
+            is_floor = name.startswith("min_")
+            shown = _floor_figure if is_floor else figure
+            each = verdict.of_worst_sample if verdict.limit.per_sample else None
+            ends = None if each else verdict.intervals.get(key)
+            side = name if name in ("atol", "rtol") else "at least" if is_floor else "at most"
+            limit = f"{side} {bound:.9g}{' in each sample' if verdict.limit.per_sample else ''}"
+            value = shown(getattr((each or verdict).comparison, key))
+            yield Judged(output, title, value, ends and " to ".join(map(shown, ends)), limit)
+    for name, metric in verdicts.metrics.items():
+        interval = task_metrics.interval(metric) if metric.interval else None
+        yield Judged("", name, task_metrics.figure(metric), interval, task_metrics.limit(metric))
+
+
+def _floor_figure(value: float | None) -> str:
+    return "-" if value is None else f"{value:.6g}"

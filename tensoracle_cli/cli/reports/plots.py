@@ -78,7 +78,7 @@ class Drawing:
     height: int
     rules: list[Stroke] = field(default_factory=list)
     bars: list[Bar] = field(default_factory=list)
-    dots: list[tuple[float, float]] = field(default_factory=list)
+    dots: list[tuple[float, float, str]] = field(default_factory=list)
     labels: list[Label] = field(default_factory=list)
 
 
@@ -148,11 +148,16 @@ def _limits(plot: Plot) -> Drawing:
 
 def _scatter(plot: Plot) -> Drawing:
     x = _linear_axis([across for _, across, _ in plot.points], _LEFT, _WIDTH - _RIGHT)
-    y = _log_axis([up for _, _, up in plot.points], _HEIGHT - _BOTTOM, _TOP)
+    y = _log_axis([*(up for _, _, up in plot.points), plot.limit or 0], _HEIGHT - _BOTTOM, _TOP)
     drawing = _frame(plot, x, y)
-    drawing.dots = [(x.place(across), y.place(up)) for _, across, up in plot.points]
-    taken = [_Box(across - 5, up - 5, across + 5, up + 5) for across, up in drawing.dots]
-    for (name, _, error), (across, up) in zip(plot.points, drawing.dots, strict=True):
+    drawing.dots = [(x.place(across), y.place(up), plot.tones.get(name, "")) for name, across, up in plot.points]
+    taken = [_Box(across - 5, up - 5, across + 5, up + 5) for across, up, _ in drawing.dots]
+    if plot.limit:
+        level = y.place(plot.limit)
+        drawing.rules.append(Stroke(_LEFT, level, _WIDTH - _RIGHT, level, "limit"))
+        drawing.labels.append(Label(_LEFT + 4, level - 4, "limit", "start"))
+        taken.append(_Box(_LEFT, level - _LINE, _LEFT + 6 * _LETTER, level))
+    for (name, _, error), (across, up, _) in zip(plot.points, drawing.dots, strict=True):
         text = name if error else f"{name} (no error)"
         taken.append(box := _room_for(text, across, up, taken))
         edge, anchor = (box.left, "start") if box.left > across else (box.right, "end")

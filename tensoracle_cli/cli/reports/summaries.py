@@ -11,8 +11,9 @@ from tensoracle_cli.support import sm_names
 
 if TYPE_CHECKING:
     from tensoracle_cli.plans.cached import Built
-    from tensoracle_cli.plans.onnx_files import Exported
+    from tensoracle_cli.plans.triton_repository import Repository
     from tensoracle_cli.workflows.example import Written
+    from tensoracle_cli.workflows.export import Written as WrittenFiles
     from tensoracle_cli.workflows.run import Ran
 
 
@@ -50,7 +51,8 @@ def built_document(built: "Built", exported: Path | None) -> Document:
     return Document("tensoracle build", fields(pairs))
 
 
-def exported_json(exported: "Exported") -> dict[str, Any]:
+def exported_json(written: "WrittenFiles") -> dict[str, Any]:
+    exported = written.file
     return {
         "file": exported.path,
         "data_file": exported.data,
@@ -59,20 +61,47 @@ def exported_json(exported: "Exported") -> dict[str, Any]:
         "nvidia_operators": exported.uses_nvidia_operators,
         "bytes": exported.bytes,
         "trtexec": exported.trtexec,
+        "minimum_tensorrt": str(exported.minimum_tensorrt),
+        "triton": repository_json(written.repository),
     }
 
 
-def exported_document(exported: "Exported") -> Document:
+def repository_json(repository: "Repository | None") -> dict[str, Any] | None:
+    return repository and {
+        "repository": repository.folder,
+        "model": repository.model,
+        "config": repository.config,
+        "max_batch_size": repository.most_rows,
+        "trtexec": repository.exported.trtexec,
+    }
+
+
+def exported_document(written: "WrittenFiles") -> Document:
+    exported = written.file
     files = " and ".join(map(str, filter(None, (exported.path, exported.data))))
     pairs: dict[str, object] = {
         "wrote": f"{files} ({size(exported.bytes)})",
         "precision": exported.precision,
         "opset": f"{exported.opset}{', and NVIDIA operators' if exported.uses_nvidia_operators else ''}",
+        "needs": f"TensorRT {exported.minimum_tensorrt} or later",
     }
-    lines = ["TensorRT's parser has read it back. To build it:", f"  {exported.trtexec}"]
+    lines = fields(pairs)
+    if not written.repository or written.repository.exported is not exported:
+        lines += [Line("TensorRT's parser has read it back. To build it:"), Line(f"  {exported.trtexec}")]
     if "?" in exported.trtexec.partition("--minShapes")[2]:
-        lines.append("Put sizes in the place of each ?, or export with --shape or --values.")
-    return Document("tensoracle export", [*fields(pairs), *map(Line, lines)])
+        lines.append(Line("Put sizes in the place of each ?, or export with --shape or --values."))
+    return Document("tensoracle export", [*lines, *repository_lines(written.repository)])
+
+
+def repository_lines(repository: "Repository | None") -> list[Line]:
+    if repository is None:
+        return []
+    batching = f"in batches of up to {repository.most_rows}" if repository.most_rows else "one request at a time"
+    return [
+        Line(f"The Triton repository {repository.folder} has the model {repository.model}, which runs {batching}."),
+        Line("Build its plan from this working folder, in the server's container and on its GPU:"),
+        Line(f"  {repository.exported.trtexec}"),
+    ]
 
 
 def ran_json(ran: "Ran") -> dict[str, Any]:
