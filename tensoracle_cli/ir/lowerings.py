@@ -23,13 +23,18 @@ STEM = Lowering("stem", ("blocks", "plain"))
 GATHERS = Lowering("gathers", ("slices", "plain"))
 ROWS = Lowering("rows", ("auto", "kept", "flat"))
 SOFTMAX = Lowering("softmax", ("auto", "layer", "written"))
+PAIRS = Lowering("pairs", ("auto", "inputs", "fused"))  # The one that changes the arithmetic.
 
-LOWERINGS = {each.name: each for each in (ATTENTION, PROJECTIONS, GELU, STEM, GATHERS, ROWS, SOFTMAX)}
+LOWERINGS = {each.name: each for each in (ATTENTION, PROJECTIONS, GELU, STEM, GATHERS, ROWS, SOFTMAX, PAIRS)}
 
 
 def automatic_choices(*, is_step: bool, skips_padding: bool) -> dict[str, str]:
     """What `auto` stands for. On packed tokens, TensorRT would fuse GELU into a matmul and take thrice as long."""
-    return {ROWS.name: "flat" if skips_padding else "kept", SOFTMAX.name: "written" if is_step else "layer"}
+    return {
+        ROWS.name: "flat" if skips_padding else "kept",
+        SOFTMAX.name: "written" if is_step else "layer",
+        PAIRS.name: "inputs",
+    }
 
 
 def checked_lowerings(given: Lowerings) -> dict[str, str]:

@@ -32,9 +32,9 @@ def quantize_input(build: Builder, x: int, format: Format, scale: float | None, 
         sizes = build.binary("row_floor", Binary.MAX, build.unary("row_abs", Unary.ABS, x), floor)
         peaks = build.reduce("row_peaks", Reduction.MAX, sizes, [-1], keep=True)
         units = build.binary("row_unit", Binary.DIV, x, peaks)
-        return QuantizedInput(_through_a_pair(build, units, 1 / largest_code(codes), codes), peaks)
+        return QuantizedInput(through_a_pair(build, units, 1 / largest_code(codes), codes), peaks)
     assert scale is not None
-    return QuantizedInput(_through_a_pair(build, x, scale, codes))
+    return QuantizedInput(through_a_pair(build, x, scale, codes))
 
 
 def dequantize_blocks(build: Builder, role: str, codes: int, scales: int, outer: int | None, dtype: str) -> int:
@@ -44,7 +44,7 @@ def dequantize_blocks(build: Builder, role: str, codes: int, scales: int, outer:
     return build.dequantize(role, codes, scales, len(build.shape(codes)) - 1, dtype)
 
 
-def _through_a_pair(build: Builder, x: int, scale: float, codes: str) -> int:
+def through_a_pair(build: Builder, x: int, scale: float, codes: str) -> int:
     """Add a Q/DQ pair. Its scale has the type of x: a wider one, or a cast beside the pair, costs 1.5 to 3 times."""
     factor = build.constant("input_scale", scale, build.dtype(x))
     return build.dequantize("input", build.quantize("input", x, factor, codes), factor)

@@ -9,11 +9,14 @@ from collections.abc import Hashable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from tensoracle_cli.ir.graph import Graph
+from tensoracle_cli.ir.graph import Graph, Node
 from tensoracle_cli.ir.lowerings import PROJECTIONS, ROWS
+from tensoracle_cli.ir.operators import Op
 from tensoracle_cli.ir.precision import Float
 from tensoracle_cli.ir.products import Product, products_of
 from tensoracle_cli.ir.rewriter import Builder, Rewriter
+from tensoracle_cli.quantization.inputs import through_a_pair
+from tensoracle_cli.quantization.pairs import CODES
 from tensoracle_cli.quantization.placement import Placement
 from tensoracle_cli.quantization.scales import LayerScales
 from tensoracle_cli.quantization.site import Site
@@ -32,6 +35,30 @@ def lower_products(graph: Graph, placement: Placement) -> Graph:
         y = site.with_own_rows(y)
         for build, product, part in zip(builders, products, _parts(builders, products, y), strict=True):
             rewriter.substitute(build.node, _as_written(build, product, part))
+    return rewriter.finish()
+
+
+def place_pairs(graph: Graph, placement: Placement) -> Graph:
+    """Add the further pairs. A tensor has one, which all its readers share."""
+    rewriter = Rewriter(graph)
+    paired = {
+        source.reads[0]: node.outputs[0]
+        for node in graph.nodes
+        if node.op is Op.DEQUANTIZE
+        and (source := graph.producer.get(node.reads[0]))
+        and source.op is Op.QUANTIZE
+        and graph.tensors[node.reads[0]].dtype == CODES
+    }
+    inputs: dict[Node, list[int | None]] = {}
+    for site, scale in placement.pairs.items():
+        reader = graph.producer.get(site.reader.outputs[0])
+        if reader and reader.op is site.reader.op:
+            x = reader.reads[site.position]
+            if x not in paired:
+                paired[x] = through_a_pair(rewriter.at(reader), x, scale, CODES)
+            inputs.setdefault(reader, list(reader.inputs))[site.position] = paired[x]
+    for reader, changed in inputs.items():
+        rewriter.change(reader, inputs=tuple(changed))
     return rewriter.finish()
 
 

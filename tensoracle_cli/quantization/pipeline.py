@@ -15,7 +15,7 @@ from tensoracle_cli.passes.gelu import replace_erf
 from tensoracle_cli.passes.softmax import write_out_softmax
 from tensoracle_cli.passes.stems import block_stems
 from tensoracle_cli.passes.unused_rows import skip_unused_rows
-from tensoracle_cli.quantization.lowering import lower_products
+from tensoracle_cli.quantization.lowering import lower_products, place_pairs
 from tensoracle_cli.quantization.narrow import narrow_regions, store_constants_narrow
 from tensoracle_cli.quantization.placement import Placement, place
 from tensoracle_cli.quantization.policy import Rule, kept_layers
@@ -29,6 +29,7 @@ FUSIONS = (fold_batch_norms, fuse_attention)  # From fp32 to fp32, and only amon
 PASSES: tuple[Callable[[Graph, Placement], Graph], ...] = (
     narrow_regions,
     lower_products,
+    place_pairs,
     store_constants_narrow,
     block_stems,
     replace_erf,

@@ -6,11 +6,13 @@ from dataclasses import dataclass, field
 from tensoracle_cli.dtypes import LARGEST, SMALLEST_NORMAL, is_float
 from tensoracle_cli.errors import PrecisionUnavailableError, listing
 from tensoracle_cli.ir.graph import Graph, Node
+from tensoracle_cli.ir.lowerings import PAIRS, Lowerings
 from tensoracle_cli.ir.operators import Op
 from tensoracle_cli.ir.precision import FP32, Calibration, Float, Format, Precision
 from tensoracle_cli.ir.products import Product, products_of
 from tensoracle_cli.ir.reasons import Note, Reason, because
 from tensoracle_cli.ir.requested import RequestedPrecisions
+from tensoracle_cli.quantization.pairs import CODES, PairSite, pair_sites
 from tensoracle_cli.quantization.regions import before_softmax, find_regions
 from tensoracle_cli.quantization.scales import LayerScales, Scales
 
@@ -29,6 +31,7 @@ class Placement:
     precisions: dict[int, Precision] = field(default_factory=dict)  # Only those that are not fp32.
     notes: dict[int, Note] = field(default_factory=dict)
     scales: dict[Node, LayerScales] = field(default_factory=dict)  # Of each product that is quantized.
+    pairs: dict[PairSite, float] = field(default_factory=dict)  # The scale of each further Q/DQ pair.
     warnings: list[str] = field(default_factory=list)
 
     @property
@@ -76,6 +79,8 @@ def place(plain: Graph, graph: Graph, requested: RequestedPrecisions, scales: Sc
             placement.warnings.append(f"{note}; {node.name!r} stays in fp32")
 
     _choose_quantized(placement, requested, regions.notes, scales)
+    if PAIRS.chosen(requested.lowerings) == "fused":
+        _choose_pairs(placement, scales)
     _require_something_narrow(placement, excused=bool(requested.has_kept or too_large))
     return placement
 
@@ -103,7 +108,7 @@ def _choose_quantized(
         (result,) = node.outputs
         if (format := precision.format) is None:
             continue
-        if why := passed_over(product, format, precision):
+        if why := passed_over(product, format, precision, requested.lowerings):
             placement.notes[result] = wide.get(node) or why
             continue
         found = wide.get(node) or product.obstacle or _uneven(precision, product) or _scales(product, precision, scales)
@@ -125,11 +130,31 @@ def _choose_quantized(
     placement.warnings += [listing(remarks, 3)] if remarks else []
 
 
-def passed_over(product: Product, format: Format, precision: Precision) -> Note | None:
+def _choose_pairs(placement: Placement, scales: Scales) -> None:
+    """A tensor that a quantized convolution reads has its pair already, and takes that scale."""
+    read = {node.reads[0]: each.input for node, each in placement.scales.items() if node.op is Op.CONVOLUTION}
+    for site in pair_sites(placement.plain):
+        format = placement.of(site.convolution).format
+        if format is None or format.codes != CODES or placement.requested.of(site.reader).format is None:
+            continue
+        scale = read.get(site.tensor) or scales.of_pair(site.scale_key)
+        if scale is None:
+            raise PrecisionUnavailableError(
+                f"the weights have no scale {site.scale_key!r}, which --lowering pairs=fused needs",
+                hint="Run `tensoracle calibrate` again.",
+            )
+        floats = placement.of(site.reader).floats
+        if floats is Float.FP32 or SMALLEST_NORMAL[floats.dtype] <= scale <= LARGEST[floats.dtype]:
+            placement.pairs[site] = scale
+
+
+def passed_over(product: Product, format: Format, precision: Precision, lowerings: Lowerings) -> Note | None:
     """Why a product is rightly left wide, which needs no warning."""
     if not covers(format, product):
         return because(Reason.MATMULS_ONLY, format=format.name)
     depth = product.depth if product.is_matmul else product.weight_shape[1]
+    if PAIRS.chosen(lowerings) == "fused" and format.codes == CODES and product.node.op is Op.CONVOLUTION:
+        depth = product.width  # A stem or a depthwise layer in a float would break the chain of int8 tensors.
     if min(depth, product.width) < _SMALLEST_SIDE and not precision.is_as_released:
         return because(Reason.TOO_SMALL, depth=depth, width=product.width)
     return None

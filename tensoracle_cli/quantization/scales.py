@@ -92,6 +92,14 @@ class Scales:
             self._of_weights(format, product) if "weight_scale" in kinds and not format.blocks else None,
         )
 
+    def of_pair(self, key: str) -> float | None:
+        if key not in self._weights:
+            return None
+        scale = checked_scale(key, self._weights[key])
+        if scale.size != 1:
+            raise InputError(f"the scale {key!r} has shape {format_shape(scale.shape)}, but takes one value")
+        return scale.item()
+
     def _fitted_under(self, format: Format, layer: str, kinds: list[str]) -> str | None:
         """The latest file with codes for the layer, unless a later one has scales for it, which assume no fitting."""
 

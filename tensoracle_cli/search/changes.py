@@ -20,6 +20,7 @@ _NEEDED: dict[lowerings.Lowering, set[Operator]] = {
     lowerings.ATTENTION: {Op.SOFTMAX},
     lowerings.GATHERS: {Op.GATHER},
     lowerings.GELU: {Activation.GELU_ERF, Unary.ERF},
+    lowerings.PAIRS: {Op.CONVOLUTION},
     lowerings.PROJECTIONS: {*MATMULS},
     lowerings.ROWS: {*MATMULS},
     lowerings.SOFTMAX: {Op.SOFTMAX},

@@ -7,6 +7,7 @@ from pathlib import Path
 from tensoracle_cli.engine.building import require_int8_convolutions
 from tensoracle_cli.errors import UnsupportedError
 from tensoracle_cli.evaluation.reference import Fp32Reference
+from tensoracle_cli.ir.lowerings import PAIRS
 from tensoracle_cli.ir.operators import Op
 from tensoracle_cli.ir.precision import FP32, AnyPrecision, Calibration, Format, Precision
 from tensoracle_cli.ir.products import Product, products_of
@@ -14,6 +15,7 @@ from tensoracle_cli.ir.requested import RequestedPrecisions
 from tensoracle_cli.metrics.limits import Limits
 from tensoracle_cli.model.config import BuildConfig
 from tensoracle_cli.process.listener import Listener
+from tensoracle_cli.quantization import pairs
 from tensoracle_cli.quantization.calibration.by_fitting import by_fitting
 from tensoracle_cli.quantization.calibration.by_ranges import by_ranges
 from tensoracle_cli.quantization.calibration.observing import Observer
@@ -71,12 +73,20 @@ class Repairs:
             require_int8_convolutions(convolutions, fp32.model.target)  # Before minutes of fitting.
         return config.keeping([Rule(name, placed.unquantized) for name in convolutions])
 
+    def with_fused_pairs(self, config: BuildConfig, format: Format) -> BuildConfig | None:
+        """None where the user has chosen, or the graph has no place for one."""
+        if format.codes != pairs.CODES or PAIRS.name in config.lowerings or not any(pairs.pair_sites(self._fp32.graph)):
+            return None
+        return replace(config, lowerings={**config.lowerings, PAIRS.name: "fused"})
+
     def _int8_convolutions(self, precision: Precision) -> Iterator[str]:
         graph = self._fp32.graph
         requested = RequestedPrecisions(graph, precision, kept_layers(graph, self._fp32.config.rules))
         for node, product in products_of(graph).items():
             format = requested.of(node).format
-            is_taken = format and not (product.obstacle or passed_over(product, format, requested.of(node)))
+            is_taken = format and not (
+                product.obstacle or passed_over(product, format, requested.of(node), self._fp32.config.lowerings)
+            )
             if is_taken and format and format.codes == "int8" and not product.is_matmul:
                 yield node.name
 

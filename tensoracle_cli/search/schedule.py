@@ -8,7 +8,7 @@ from typing import NamedTuple
 from tensoracle_cli.engine.device import Device
 from tensoracle_cli.errors import InputError, TensoracleError
 from tensoracle_cli.evaluation.judging import is_skippable
-from tensoracle_cli.ir.precision import FP16, FP32, AnyPrecision, Precision
+from tensoracle_cli.ir.precision import FP16, FP32, AnyPrecision, Format, Precision
 from tensoracle_cli.metrics.limits import Limits
 from tensoracle_cli.model.memory_estimate import weight_bytes
 from tensoracle_cli.plans.prebuilding import Prebuilder, most_builders
@@ -177,9 +177,21 @@ class CandidateSearch:
             if is_worth_it and not self._is_hopeless(candidate):
                 with self._trying(candidate, "fitting"):
                     self._examiner.free()
-                    base = self._repairs.base_config(candidate.precision)
-                    self._consider(candidate.with_scales(base, self._repairs.fitted_scales(format)))
+                    self._consider_fitted(candidate, format)
                 self._confirm_a_rival()
+
+    def _consider_fitted(self, candidate: Candidate, format: Format) -> None:
+        """Where nothing can be timed, int8 convolutions get the pairs that NVIDIA advises, if the limits allow."""
+        base = self._repairs.base_config(candidate.precision)
+        scales = self._repairs.fitted_scales(format)
+        if not self._on_gpu and (fused := self._repairs.with_fused_pairs(base, format)):
+            preferred = candidate.with_scales(fused, scales)
+            self._examiner.judge(preferred)
+            self._confirm(preferred)
+            if preferred.passed:
+                self._candidates[preferred.precision] = preferred
+                return
+        self._consider(candidate.with_scales(base, scales))
 
     def _is_hopeless(self, candidate: Candidate) -> bool:
         """Whether it is too far out for fitting and widening together. If so, it is dropped."""

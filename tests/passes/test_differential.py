@@ -16,6 +16,7 @@ def test_each_pass_keeps_the_function_and_each_export_agrees_with_onnxruntime(pa
     for seed in range(part, 2000 if long else 480, PARTS):
         done += compare_graph(seed, OPSETS if long else [OPSETS[seed % len(OPSETS)]])
     passes = [each.__name__ for each in (*pipeline.FUSIONS, *pipeline.PASSES)]
+    passes.remove("place_pairs")  # It only quantizes.
     passes.remove("write_out_softmax")  # See the next test.
     passes += ["skip_unused_rows", "with_buildable_attention"]
     exports = [*(f"export at opset {opset}" for opset in OPSETS), "fp16 export"]

@@ -15,6 +15,7 @@ from tensoracle_cli.oracle.ops.windows import unfolded
 from tensoracle_cli.process import progress
 from tensoracle_cli.quantization import fitted
 from tensoracle_cli.quantization.calibration import fitting
+from tensoracle_cli.quantization.calibration.by_ranges import add_pair_scales
 from tensoracle_cli.quantization.calibration.found import FitReport, FoundScales
 from tensoracle_cli.quantization.calibration.observing import Observer
 from tensoracle_cli.quantization.calibration.statistics import Statistics
@@ -72,6 +73,7 @@ def by_fitting(
         few = f"these layers saw fewer rows than they have input channels: {listing(starved, 3)}"
         observer.listener.warn(f"{few}. More samples would fit them better")
     found = fitter.found
+    add_pair_scales(found, observer, formats, "mse", 100)
     names = (product.node.name for group in groups for product in group.products)
     found.digests = {name: found.digests[name] for name in names if name in found.digests}  # Whatever was cached.
     return found

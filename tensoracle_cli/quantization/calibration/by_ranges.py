@@ -4,10 +4,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from tensoracle_cli.arrays import is_finite
 from tensoracle_cli.cache.work import Item
 from tensoracle_cli.ir.precision import Format
 from tensoracle_cli.ir.products import Product
 from tensoracle_cli.ir.rounding import scale_for
+from tensoracle_cli.quantization import pairs
+from tensoracle_cli.quantization.calibration.fitting import input_scale
 from tensoracle_cli.quantization.calibration.found import FoundScales
 from tensoracle_cli.quantization.calibration.observing import Observer
 from tensoracle_cli.quantization.calibration.ranges import Magnitudes
@@ -35,7 +38,30 @@ def by_ranges(
             if weight_scales:
                 scale = scale_for(np.abs(weights_of(product)).max().reshape(1), each.codes or "")
                 found.add(f"{each.name}.{product.node.name}.weight_scale", scale)
+    add_pair_scales(found, observer, formats, method, percentile)
     return found
+
+
+def add_pair_scales(
+    found: FoundScales, observer: Observer, formats: Sequence[Format], method: str, percentile: float
+) -> None:
+    """The scales that `--lowering pairs=fused` needs beside the products'."""
+    format = next((each for each in formats if each.codes == pairs.CODES), None)
+    sites = list(pairs.pair_sites(observer.graph))
+    if format is None or not sites:
+        return
+    work = observer.work("statistics")
+    key = ["pairs", method, percentile]
+    item = work.load(key)
+    if item is None:
+        seen = {site.tensor: Magnitudes(has_histogram=method != "max") for site in sites}
+        for tensor, x in observer.values_of(seen, "calibrating the skips"):
+            if is_finite(x):
+                seen[tensor].add(x)
+        item = Item({}, [seen[site.tensor].limit(pairs.CODES, method, percentile) for site in sites])
+        work.save(key, item)
+    for site, limit in zip(sites, item.facts, strict=True):
+        found.add(site.scale_key, input_scale(format, limit))
 
 
 def _magnitudes(observer: Observer, products: Sequence[Product], *, has_histogram: bool) -> dict[int, Magnitudes]:

@@ -1,7 +1,7 @@
 """Running the fp32 graph over the batches, and handing over the activations that the products read."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -63,6 +63,19 @@ class Observer:
                         yield product, self._checked(product, inputs[product.data_position], sweep.sample, masks)
                         advance()
                     del inputs  # Before the next layer's weights come.
+
+    def values_of(self, tensors: Collection[int], task: str) -> Iterator[tuple[int, Array]]:
+        """Give each of these tensors for each batch, whole."""
+        oracle = Oracle(self.graph, backend=self.backend)
+        places = [place for place, node in enumerate(oracle.schedule) if any(each in tensors for each in node.reads)]
+        with progress.step(task):
+            for sweep in sweeps(oracle, self.batches(), len(self.names)):
+                for node, inputs, _ in sweep.steps(oracle.schedule[: max(places, default=-1) + 1]):
+                    yield from (
+                        (each, x)
+                        for each, x in zip(node.inputs, inputs, strict=True)
+                        if each is not None and each in tensors
+                    )
 
     def _checked(self, product: Product, x: Array, sample: int, masks: Sequence[Array | None]) -> Array:
         mask = masks[sample]

@@ -21,7 +21,7 @@ from tensoracle_cli.tensors.mapped import Recognizer
 from tensoracle_cli.tensors.weights import Weights
 
 # Scales that the passes read, and tables that a model computes from its config.
-_NOT_WEIGHTS = ("input_scale", "weight_scale", "inv_freq", "masked_bias")
+_NOT_WEIGHTS = ("input_scale", "weight_scale", "pair0_scale", "pair1_scale", "inv_freq", "masked_bias")
 
 
 class RecipeReader:

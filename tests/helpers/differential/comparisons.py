@@ -42,6 +42,7 @@ ROUNDING = {FP16: 0.01, BF16: 0.08}
 OTHER_LOWERINGS = [{name: choice} for name, each in LOWERINGS.items() for choice in each.choices[1:]]
 for same_as_auto in automatic_choices(is_step=False, skips_padding=False).items():
     OTHER_LOWERINGS.remove(dict([same_as_auto]))
+OTHER_LOWERINGS.remove({"pairs": "fused"})  # It is for int8, and changes the arithmetic. It has its own tests.
 
 
 def drafted(seed):
