@@ -36,3 +36,23 @@ def test_the_profile_that_fits_is_used(cli):
     error = cli("run", "two.engine", *inputs(x=normal(8, 8)), "-o", "y.npy", code=2).err
     assert "no profile of the plan takes x=8x8" in error and "x=16x8:32x8:32x8" in error
     assert len(cli("inspect", "two.engine", "--json").json["profiles"]) == 2
+
+
+@pytest.mark.gpu
+def test_a_plan_whose_weights_were_stripped_is_refused(cli):
+    onnx_model("g (float[4,64] x) => (float[4,64] y) { y = MatMul(x, w) }", w=normal(64, 64))
+    python("""
+        from tensoracle_cli import trt
+        log = trt.Logger()
+        builder = trt.Builder(log)
+        network, config = builder.create_network(0), builder.create_builder_config()
+        parser = trt.OnnxParser(network, log)
+        assert parser.parse_from_file("model.onnx")
+        config.set_flag(trt.BuilderFlag.REFIT)
+        open("whole.plan", "wb").write(builder.build_serialized_network(network, config))
+        config.set_flag(trt.BuilderFlag.STRIP_PLAN)
+        open("stripped.plan", "wb").write(builder.build_serialized_network(network, config))
+    """)
+    data = inputs(x=normal(4, 64))
+    np.testing.assert_allclose(outputs(cli, "whole.plan", *data)["y"], normal(4, 64) @ normal(64, 64), atol=0.05)
+    assert "weights stripped" in cli("run", "stripped.plan", *data, "-o", "y.npy", code=3).err
