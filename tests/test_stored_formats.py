@@ -9,9 +9,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from helpers import DATA
+from helpers import DATA, relative_l2
+from helpers.checkpoints import needs_samples
+from tensoracle_cli import load
 from tensoracle_cli.cache.manifest import read_manifest
 from tensoracle_cli.cache.remote import sharing
+from tensoracle_cli.engine.profiles import Padding
 from tensoracle_cli.model.config_file import load_config
 from tensoracle_cli.process.listener import Listener
 from tensoracle_cli.sources.source import Source
@@ -80,6 +83,39 @@ def test_a_folder_from_optimize_opens_and_its_gate_passes(cli):
         (row,) = cli("check", *source, *held_out).json["precisions"].values()
         expected = chosen["predicted"]["y"]["relative_l2_error"]
         assert row["predicted"]["y"]["relative_l2_error"] == pytest.approx(expected, rel=0.5)
+
+
+@needs_samples
+def test_a_folder_that_skips_padding_opens_whole(cli):
+    shutil.copytree(DATA / "optimize-2/skipping", ".", dirs_exist_ok=True)
+    with load("best", device="cpu") as model:
+        found = model.run(model.prepare(["a cat sat", "the good dog ran under the tree"]))["embedding"]
+    np.testing.assert_allclose(found, np.load("expected.npz")["embedding"], atol=2e-3)
+    assert len(cli("inspect", "best/model.plan", "--json").json["profiles"]) == 2
+    padding = Padding.from_json(read_manifest(Path("best/model.plan.json")).padding)
+    assert (padding.skipping.mask, set(padding.inputs) >= {"input_ids", "attention_mask"}) == ("attention_mask", True)
+    _, config = load_config(Path("best/config.toml"), Source(Path("recipe.py")))
+    assert (config.skip_padding, config.pad, config.lowerings) == ("attention_mask", ("length",), {"rows": "kept"})
+    gate = ("recipe.py", "weights.safetensors", "--config", "best/config.toml", "--min-row-cosine", 0.99)
+    assert cli("check", *gate, "--samples", "texts.txt", "--processor", "best/processor", "--json").json["passed"]
+
+
+@needs_samples
+def test_a_folder_that_generates_opens_whole(cli):
+    shutil.copytree(DATA / "optimize-2/step", ".", dirs_exist_ok=True)
+    source = ("recipe.py", "llama", "--config", "best/config.toml")
+    with load("best", device="cpu") as model:
+        assert model.generate("a cat", max_tokens=6) == "q q q q q q"
+        with pytest.warns(UserWarning, match="cache of 32 positions is full"):
+            model.generate("a cat", max_tokens=40)
+    assert cli("generate", *source, "--prompt", "a cat", "--max-tokens", 6).out == "q q q q q q\n"
+
+
+def test_scales_of_fused_pairs_give_the_output_that_they_gave(cli):
+    shutil.copytree(DATA / "scales-2-pairs", ".", dirs_exist_ok=True)
+    arguments = ("block.onnx", "scales.safetensors", "-p", "int8", "--lowering", "pairs=fused", "--input", "x.npy")
+    cli("run", *arguments, "-o", "y.npy", "--device", "cpu")
+    assert relative_l2(np.load("y.npy"), np.load("expected.npy")) < 2e-3
 
 
 def test_optimize_knows_the_files_that_format_1_of_its_record_lists(cli):

@@ -28,11 +28,7 @@ def shapes_for(definition: Definition, config: BuildConfig, samples: Samples) ->
     if config.skip_padding is None:
         return resolve_shapes(graph, config, declared, definition.traced_axes, samples)
     _require_mask(graph, config.skip_padding)
-    axes, default_axes = ({k: v for k, v in each.items() if k != TOKENS} for each in (config.axes, config.default_axes))
-    own = replace(
-        config, axes=axes, default_axes=default_axes, pad=tuple(each for each in config.pad if each != TOKENS)
-    )
-    shapes = resolve_shapes(graph, own, declared, definition.traced_axes, samples)
+    shapes = resolve_shapes(graph, config.without_skipping(), declared, definition.traced_axes, samples)
     if shapes.unknown:
         return shapes
     return _with_tokens(shapes, config.skip_padding, config.axes.get(TOKENS) or config.default_axes.get(TOKENS))

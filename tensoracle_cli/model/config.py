@@ -7,6 +7,7 @@ from pathlib import Path
 from tensoracle_cli.declaration import AxisRanges, BuilderSettings, InputShape, ValueRange
 from tensoracle_cli.ir.lowerings import Lowerings
 from tensoracle_cli.ir.precision import AnyPrecision, Float
+from tensoracle_cli.ir.skipping import TOKENS
 from tensoracle_cli.quantization.policy import Policy, Rule
 
 
@@ -45,6 +46,18 @@ class BuildConfig:
 
     def at(self, precision: AnyPrecision | None) -> "BuildConfig":
         return replace(self, precision=precision)
+
+    def without_skipping(self) -> "BuildConfig":
+        """This config with no --skip-padding, and so with no axis of tokens."""
+        if not self.skip_padding:
+            return self
+        return replace(
+            self,
+            skip_padding=None,
+            axes={name: sizes for name, sizes in self.axes.items() if name != TOKENS},
+            default_axes={name: sizes for name, sizes in self.default_axes.items() if name != TOKENS},
+            pad=tuple(name for name in self.pad if name != TOKENS),
+        )
 
     def keeping(self, rules: Sequence[Rule]) -> "BuildConfig":
         """This config with further rules. Its policy is then only a part of a new one."""

@@ -71,8 +71,9 @@ def is_causal(source: Source, processor: Path) -> bool:
 
 
 def _without_samples(setup: Setup) -> Variant:
+    """Padding cannot be skipped yet: its proof needs the ranges that the samples will give."""
     source, config = setup
-    return LoadedModel(source, source.target(), Samples()).at(config.at(None), need_shapes=False)
+    return LoadedModel(source, source.target(), Samples()).at(config.at(None).without_skipping(), need_shapes=False)
 
 
 def processor_of(setup: Setup, options: SampleOptions) -> Path:

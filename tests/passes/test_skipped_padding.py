@@ -2,13 +2,14 @@
 
 import json
 import re
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from helpers import ROOT, inputs, normal, onnx_model, outputs, relative_l2
-from helpers.checkpoints import needs_hub, write_checkpoint
+from helpers import DATA, ROOT, inputs, normal, onnx_model, outputs, relative_l2
+from helpers.checkpoints import needs_hub, needs_samples, write_checkpoint
 from helpers.differential.drafts import Draft
 from helpers.padded_batches import BERT, MASKS, SKIP, batch_of, write_samples
 from tensoracle_cli import layers
@@ -216,3 +217,11 @@ def test_an_export_runs_elsewhere_by_the_lines_in_the_docs_and_optimizes_needs_n
     result = cli(*search, *SKIP).json
     assert "--skip-padding" in result["chosen"]["arguments"] and "--skip-padding" not in json.dumps(result["notes"])
     assert [each.name for each in onnxruntime.InferenceSession("best/model.onnx").get_inputs()] == list(batch)
+
+
+@needs_samples
+def test_texts_give_the_ranges_that_a_recipe_does_not_declare(cli):
+    shutil.copytree(DATA / "optimize-2/skipping", ".", dirs_exist_ok=True)
+    data = ("--samples", "texts.txt", "--processor", "words", "--max-length", 16)
+    source = ("recipe.py", "weights.safetensors", *SKIP, "--axis", "tokens=64,128", "-p", "fp16")
+    assert cli("check", *source, *data, "--max-rel-l2", 0.01, "--json").json["passed"] is True

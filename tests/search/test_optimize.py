@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import signal
 from pathlib import Path
@@ -356,3 +357,23 @@ def test_a_hopeless_candidate_is_dropped_on_its_first_samples(cli):
     _, fp16, int4 = cli(*line).json["candidates"]
     assert (fp16["samples_judged"], int4["samples_judged"]) == (8, 2)
     assert (int4["status"], int4["fitted"], int4["reason"]) == ("failed", False, "it misses the limits by far")
+
+
+def test_the_report_leads_with_the_choice_and_needs_no_network(cli):
+    out = cli("optimize", *model(), *SAMPLES, "--max-rel-l2", 0.03, "-o", "out").out
+    page = Path("out/report.html").read_text()
+    order = [
+        "Chose ",
+        "90% interval",
+        "What the plan serves",
+        "<svg",
+        "why not",
+        "kept wider",
+        "tensoracle check",
+        "load(",
+    ]
+    places = [page.index(text, page.index("<body")) for text in order]
+    assert places == sorted(places)
+    assert "(chosen)" in page and not re.search(r"<script|<link|src=|url\(|@import", page)
+    ending = out[out.index("Chose ") :]
+    assert all(text in ending for text in ("the limit is at most 0.03", "shapes", "GPUs", "library", "To gate it"))
