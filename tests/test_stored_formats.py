@@ -93,7 +93,7 @@ def test_a_folder_that_skips_padding_opens_whole(cli):
     np.testing.assert_allclose(found, np.load("expected.npz")["embedding"], atol=2e-3)
     assert len(cli("inspect", "best/model.plan", "--json").json["profiles"]) == 2
     padding = Padding.from_json(read_manifest(Path("best/model.plan.json")).padding)
-    assert (padding.skipping.mask, set(padding.inputs) >= {"input_ids", "attention_mask"}) == ("attention_mask", True)
+    assert (padding.skipping.mask, padding.inputs) == ("attention_mask", [("input_ids", 1), ("attention_mask", 1)])
     _, config = load_config(Path("best/config.toml"), Source(Path("recipe.py")))
     assert (config.skip_padding, config.pad, config.lowerings) == ("attention_mask", ("length",), {"rows": "kept"})
     gate = ("recipe.py", "weights.safetensors", "--config", "best/config.toml", "--min-row-cosine", 0.99)

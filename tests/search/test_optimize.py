@@ -372,7 +372,7 @@ def test_the_report_leads_with_the_choice_and_needs_no_network(cli):
         "tensoracle check",
         "load(",
     ]
-    places = [page.index(text, page.index("<body")) for text in order]
+    places = [page.index(text, page.index("<h1")) for text in order]
     assert places == sorted(places)
     assert "(chosen)" in page and not re.search(r"<script|<link|src=|url\(|@import", page)
     ending = out[out.index("Chose ") :]
