@@ -60,7 +60,9 @@ def test_the_oracle_gives_the_released_outputs_from_the_released_scales(cli, exa
     if example != "linear":
         shutil.copy(DATA / release / f"{example}-scales.safetensors", "scales.safetensors")
     pinned = np.load(DATA / release / "outputs.npz")
-    # The BLAS kernels that they were recorded with. Others sum in another order, and a flipped int8 code spreads.
+    # The BLAS kernels and the one thread that they were recorded with.
+    # Others sum in another order, and a flipped int8 code spreads.
+    blas = {"OPENBLAS_CORETYPE": "Haswell", "OPENBLAS_NUM_THREADS": "1"}
     said = python(
         f"""
         import sys, numpy
@@ -69,7 +71,7 @@ def test_the_oracle_gives_the_released_outputs_from_the_released_scales(cli, exa
         for precision in release_surface.precisions_of({example!r}, {release!r}):
             numpy.savez(precision, **release_surface.outputs({example!r}, precision, "scales.safetensors"))
         """,
-        env={"OPENBLAS_CORETYPE": "Haswell", "PYTHONPATH": os.pathsep.join([str(DATA.parent), *sys.path])},
+        env=blas | {"PYTHONPATH": os.pathsep.join([str(DATA.parent), *sys.path])},
     )
     for precision in release_surface.precisions_of(example, release):
         for name, found in np.load(f"{precision}.npz").items():

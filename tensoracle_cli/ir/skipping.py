@@ -1,11 +1,13 @@
 """Skipping padding: the two inputs that a graph gains for it, and how they follow from the mask."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-import numpy as np
-
-from tensoracle_cli.arrays import Array
+if TYPE_CHECKING:
+    from tensoracle_cli.arrays import Array
 
 POSITIONS = "token_positions"  # (tokens,): where each token lies in the flattened batch.
 ROWS = "token_rows"  # (batch, length): which token each position is.
@@ -28,11 +30,13 @@ class Skipping:
 
 
 def token_count(computed: Array) -> int:
-    return max(1, int(np.count_nonzero(computed)))
+    return max(1, int(computed.sum()))
 
 
 def token_indices(computed: Array, count: int) -> dict[str, Array]:
     """The two inputs, for a plan that takes `count` tokens. Padding repeats the token before it."""
+    import numpy as np  # A cache hit imports this module, and needs no NumPy.
+
     found = np.flatnonzero(computed)
     positions = np.zeros(count, np.int32)
     positions[: len(found)] = found
