@@ -67,6 +67,7 @@ def require_whole_jumps(plan: memoryview) -> None:
 
 def way_round_a_crash(graph: Graph) -> str:
     applies = {
+        "--lowering projections=separate": graph.is_step,
         "--accumulate fp16": any(node.sums == "float32" for node in graph.nodes),
         "static shapes": any(-1 in spec.shape for spec in graph.io.inputs.values()),
         "--keep on half of the layers at a time, to find those at fault": graph.has_narrow_layers,

@@ -33,7 +33,8 @@ def lower_products(graph: Graph, placement: Placement) -> Graph:
         site = Site(rewriter.at(joined), group, precision, shared, is_flat=_is_flattened(placement, products[0]))
         y = precision.format.lower(site) if precision.format else site.multiply(site.x, site.weights_as_they_are())
         y = site.with_own_rows(y)
-        for build, product, part in zip(builders, products, _parts(builders, products, y), strict=True):
+        parts = _parts(builders, products, y, _unit_of_slices(graph, products))
+        for build, product, part in zip(builders, products, parts, strict=True):
             rewriter.substitute(build.node, _as_written(build, product, part))
     return rewriter.finish()
 
@@ -80,17 +81,29 @@ def _groups(placement: Placement) -> Iterator[list[tuple[Product, LayerScales]]]
 
 
 def _is_flattened(placement: Placement, product: Product) -> bool:
+    if placement.simplified.is_step:  # TensorRT would no longer see that the cache's heads are static.
+        return False
     is_plain = product.is_matmul and bool(product.width and product.depth) and not product.obstacle
     return is_plain and ROWS.chosen(placement.requested.lowerings) == "flat"
 
 
-def _parts(builders: list[Builder], products: list[Product], y: int) -> Iterator[int]:
+def _unit_of_slices(graph: Graph, products: list[Product]) -> int:
+    """In a step, the query, key and value are cut by heads. Otherwise the builder can crash where each has a norm."""
+    widths = [product.width for product in products]
+    unit = math.gcd(*widths)
+    for past in graph.state:
+        _, heads, _, width = graph.tensors[graph.inputs[past]].shape
+        if heads * width in widths and unit % width == 0:
+            return width
+    return unit
+
+
+def _parts(builders: list[Builder], products: list[Product], y: int, unit: int) -> Iterator[int]:
     if len(products) == 1:
         yield y
         return
     axis = len(builders[0].shape(y)) - 1
     start = 0
-    unit = math.gcd(*(product.width for product in products))
     leading = (0,) * axis
     # TensorRT would undo the joining if it saw slices of the product itself.
     y = builders[0].shuffle(y, shape=(*leading, builders[0].shape(y)[-1] // unit, unit)) if unit > 1 else y

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tensoracle_cli
-from helpers import RECIPES, checkpoint, inputs, outputs, relative_l2
+from helpers import RECIPES, checkpoint, inputs, outputs, relative_l2, spawn
 from helpers.checkpoints import needs_hub, needs_samples, sentences, write_checkpoint, write_lines, write_tokenizer
 from helpers.decoders import LLAMA, PROMPTS, prompt_flags, tokens_of, tokens_of_transformers, write_llama
 from tensoracle_cli.cache.manifest import read_manifest
@@ -175,6 +175,14 @@ def test_a_checkpoint_gives_the_tokens_of_transformers_past_its_window(cli, arch
     write_checkpoint("model", architecture, **FAMILIES[architecture])
     assert generated_alike(cli, "model")
     cli("build", "model", "--generate", "-p", "fp16", "--sm", 89)
+
+
+@needs_hub
+def test_a_step_with_a_norm_on_each_head_builds():
+    """In a process of its own, as the builder crashed on it."""
+    write_checkpoint("model", "Qwen3ForCausalLM")
+    options = ("--generate", "-p", "fp16", "--sm", 89, "--lowering", "rows=flat")
+    assert spawn("build", "model", *options, "--json").json["bytes"] > 0
 
 
 @needs_hub
