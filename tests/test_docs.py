@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 import yaml
 
@@ -20,6 +21,8 @@ from helpers.docs import blocks
 from tensoracle_cli import layers
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# These pages' commands run in tests of their own. Those of `performance` are the benchmarks.
+OWN_TESTS = {"jetson", "language-model", "models", "onnx", "oracle", "performance", "samples", "tutorial"}
 
 
 def shell(*scripts):
@@ -27,6 +30,26 @@ def shell(*scripts):
     done = subprocess.run(["bash", "-ec", "\n".join(scripts)], capture_output=True, text=True, env=environment)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+def on_the_oracle(page):
+    """Runs a page's Python, which is written for a GPU."""
+    return python(blocks(page, "python")[0].replace('load("best")', 'load("best", device="cpu")'))
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES[1:] if page.stem not in OWN_TESTS], ids=lambda page: page.name)
+def test_each_page_opens_with_a_command_that_works(page):
+    assert "```sh" in page.read_text("utf-8").split("\n")[:5]
+    assert shell(blocks(page, "sh")[0])
+
+
+@needs_hub
+@pytest.mark.models
+@pytest.mark.parametrize("page", ["models", "samples"])
+def test_the_pages_on_hub_models_open_with_a_command_that_works(page, long):
+    if not long:
+        pytest.skip("each exports a model; use --long")
+    assert "embedding" in shell(blocks(f"docs/{page}.md", "sh")[0])
 
 
 @pytest.mark.install
@@ -58,6 +81,8 @@ def test_the_tutorial_ends_in_a_tuned_plan(cli):
     assert blocks("README.md", "sh")[0] == optimize
     shell(make_sentences, optimize, *rest)
     assert json.loads(Path("best/model.plan.json").read_text())["precision"] == "int8row-fp16"
+    assert on_the_oracle("docs/tutorial.md") == "0.6\n"
+    assert on_the_oracle("docs/deploy.md") == ""
     assert json.loads(Path("minilm.plan.json").read_text())["precision"] == "int8"
     tuned = (
         "check",
@@ -74,6 +99,48 @@ def test_the_tutorial_ends_in_a_tuned_plan(cli):
     assert row["narrow_share"] >= 0.6
     row = cli(*tuned, "--input", DATA / "minilm-inputs.npz").json["precisions"]["int8"]
     assert row["predicted"]["embedding"]["cosine_similarity"] >= 0.99
+
+
+@needs_hub
+@pytest.mark.models
+def test_the_jetson_guide_ends_in_a_file_for_its_tensorrt(long):
+    if not long:
+        pytest.skip("it fits ResNet-50; use --long")
+    photographs = pytest.importorskip("skimage.data")
+    from PIL import Image
+
+    for folder, names in {"pictures": "astronaut chelsea rocket camera", "other-pictures": "coffee cat"}.items():
+        Path(folder).mkdir()
+        for name in names.split():
+            Image.fromarray(getattr(photographs, name)()).save(f"{folder}/{name}.png")
+    printed = shell(*blocks("docs/jetson.md", "sh"))
+    assert "Passed" in printed and "--onnx=resnet.onnx --stronglyTyped" in printed
+    assert sum(node.op_type == "QuantizeLinear" for node in onnx.load("resnet.onnx").graph.node) > 50
+
+
+@needs_hub
+@pytest.mark.models
+def test_the_language_model_guide_ends_in_an_answer(long):
+    if not long:
+        pytest.skip("it optimizes SmolLM2; use --long")
+    shell(*blocks("docs/language-model.md", "sh"))
+    assert json.loads(Path("best/model.plan.json").read_text())["precision"] == "int8row-fp16"
+    assert "graphics" in on_the_oracle("docs/language-model.md").lower()
+
+
+def test_the_recipe_on_the_page_about_generation_attends_through_its_cache(cli):
+    Path("recipe.py").write_text(blocks("docs/generation.md", "python")[0])
+    rows = {"tokens": 10, "positions": 32, "q": 16, "k": 16, "v": 16, "head": 10}
+    weights = {name: normal(size, 16, seed=seed) / 4 for seed, (name, size) in enumerate(rows.items())}
+    save_weights("weights.safetensors", {f"{name}.weight": array for name, array in weights.items()})
+    ids = np.array([3, 1, 4, 1, 5, 9])
+    x = weights["tokens"][ids] + weights["positions"][:6]
+    query, key, value = ((x @ weights[name].T).reshape(6, 2, 8).swapaxes(0, 1) for name in "qkv")
+    shares = np.tril(np.exp(query @ key.swapaxes(1, 2) / 8**0.5))
+    attended = (shares / shares.sum(2, keepdims=True) @ value).swapaxes(0, 1).reshape(6, 16)
+    step = ("recipe.py", "weights.safetensors", "--generate", "--context", 32)
+    logits = outputs(cli, *step, *inputs(input_ids=ids[None]))["logits"]
+    np.testing.assert_allclose(logits[0], (x + attended) @ weights["head"].T, atol=1e-5)
 
 
 @pytest.mark.models

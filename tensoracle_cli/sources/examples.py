@@ -1,7 +1,7 @@
 """Seeded weights and inputs for the examples. The three models are tiny, random checkpoints in their real layouts."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import tomli_w
@@ -15,6 +15,7 @@ class Fixture:
     weights: dict[str, Array]
     inputs: dict[str, Array]
     texts: dict[str, str]
+    batches: list[dict[str, Array]] = field(default_factory=list)  # Further inputs, for --samples.
 
 
 def _limits(tables: dict[str, dict[str, float]]) -> str:
@@ -82,12 +83,17 @@ def bert() -> Fixture:
         made.matrix(f"{prefix}.output.dense", width, inner, bias=True)
         for name in ("attention.output", "output"):
             made.norm(f"{prefix}.{name}.LayerNorm", width, "bias")
-    mask = np.arange(12) < np.array([[12], [9], [5], [2]])
-    inputs = {"input_ids": made.random.integers(1, 100, mask.shape) * mask, "attention_mask": mask.astype(np.int64)}
+    inputs = _sentences(made.random, np.array([12, 9, 5, 2]))
+    batches = [_sentences(made.random, made.random.integers(2, 25, 4)) for _ in range(15)]
     sizes = {"hidden_size": width, "num_attention_heads": 2, "num_hidden_layers": 2, "max_position_embeddings": 128}
-    return made.fixture(
-        inputs, {"model_type": "bert", "hidden_act": "gelu", "intermediate_size": inner, "vocab_size": 100, **sizes}
-    )
+    config = {"model_type": "bert", "hidden_act": "gelu", "intermediate_size": inner, "vocab_size": 100, **sizes}
+    return replace(made.fixture(inputs, config), batches=batches)
+
+
+def _sentences(random: np.random.Generator, lengths: Array) -> dict[str, Array]:
+    """A batch of random tokens, padded to its longest row."""
+    mask = np.arange(lengths.max()) < lengths[:, None]
+    return {"input_ids": random.integers(1, 100, mask.shape) * mask, "attention_mask": mask.astype(np.int64)}
 
 
 def resnet() -> Fixture:

@@ -32,10 +32,13 @@ def example(name: str, folder: Path, *, force: bool = False) -> Written:
         raise InputError(f"there is no example {name!r}", hint=f"The examples are: {listing(FIXTURES)}.")
     fixture = FIXTURES[name]()
     contents = {"recipe.py": (shipped_recipes() / f"{name}.py").read_bytes()}
+    tensor_files = {"weights.safetensors": fixture.weights, "inputs.npz": fixture.inputs}
+    tensor_files |= {f"batches/{index:02}.npz": batch for index, batch in enumerate(fixture.batches)}
     with tempfile.TemporaryDirectory() as scratch, progress.scratch(Path(scratch)):
-        for file, arrays in (("weights.safetensors", fixture.weights), ("inputs.npz", fixture.inputs)):
-            write_tensors(Path(scratch, file), arrays)
-            contents[file] = Path(scratch, file).read_bytes()
+        for file, arrays in tensor_files.items():
+            written = Path(scratch, Path(file).name)
+            write_tensors(written, arrays)
+            contents[file] = written.read_bytes()
     contents |= {file: text.encode() for file, text in fixture.texts.items()}
     for file, content in contents.items():
         path = folder / file
@@ -45,10 +48,11 @@ def example(name: str, folder: Path, *, force: bool = False) -> Written:
             raise InputError(
                 f"{path} exists and differs from the example's", hint="Choose another folder, or pass --force."
             )
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"cannot make the folder {folder}: {error.strerror}") from None
+    for parent in sorted({(folder / file).parent for file in contents}):
+        try:
+            parent.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise InputError(f"cannot make the folder {parent}: {error.strerror}") from None
     for file, content in contents.items():
         write_whole(folder / file, content)
     return Written(name, folder, list(contents))

@@ -132,9 +132,11 @@ def ran_document(ran: "Ran") -> Document:
 
 
 def example_document(written: "Written") -> Document:
-    recipe, weights, inputs, limits = (shlex.quote(str(written.folder / name)) for name in written.files[:4])
+    used = ("recipe.py", "weights.safetensors", "inputs.npz", "limits.toml")
+    recipe, weights, inputs, limits = (shlex.quote(str(written.folder / name)) for name in used)
+    entries = dict.fromkeys(name.partition("/")[0] for name in written.files)
     lines = [
-        f"Wrote {', '.join(written.files)} in {written.folder}. Try:",
+        f"Wrote {', '.join(entries)} in {written.folder}. Try:",
         f"  tensoracle check {recipe} {weights} --input {inputs} --limits {limits}",
     ]
     return Document("tensoracle example", [Line(line) for line in lines])
