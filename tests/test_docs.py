@@ -139,7 +139,7 @@ def test_the_recipe_on_the_page_about_generation_attends_through_its_cache(cli):
     shares = np.tril(np.exp(query @ key.swapaxes(1, 2) / 8**0.5))
     attended = (shares / shares.sum(2, keepdims=True) @ value).swapaxes(0, 1).reshape(6, 16)
     step = ("recipe.py", "weights.safetensors", "--generate", "--context", 32)
-    logits = outputs(cli, *step, *inputs(input_ids=ids[None]))["logits"]
+    logits = outputs(cli, *step, *inputs(input_ids=ids[None], attention_mask=np.ones((1, 6), int)))["logits"]
     np.testing.assert_allclose(logits[0], (x + attended) @ weights["head"].T, atol=1e-5)
 
 
