@@ -9,11 +9,13 @@ import subprocess
 import sys
 import tempfile
 import time
+from itertools import takewhile
 from pathlib import Path
 
 import ml_dtypes
 
 import random_models
+from engines import wait_for_turn
 from timing import OURS, ROOT, medians, peak_mib, report
 
 BERT = (ROOT / "recipes" / "bert.py", "bert")
@@ -40,6 +42,7 @@ def optimized(title, *options):
 def optimize():
     write_bert()
     optimized("optimize, BERT-base", "--min-row-cosine", 0.99)
+    wait_for_turn()
     optimized("again, with another limit", "--min-row-cosine", 0.995)
 
 
@@ -100,9 +103,10 @@ if __name__ == "__main__":
     known = {
         each.__name__: each for each in (optimize, optimize_for_speed, optimize_on_cpu_oracle, oracle, fit_1b, fit_7b)
     }
-    if not known.keys() >= set(sys.argv[1:]):
+    names = list(takewhile(lambda each: each != "--wait", sys.argv[1:]))
+    if not known.keys() >= set(names):
         sys.exit(f"the benchmarks are: {', '.join(known)}")
-    for name in sys.argv[1:] or known:
+    for name in names or known:
         with tempfile.TemporaryDirectory() as scratch:
             os.chdir(scratch)
             os.environ["TENSORACLE_CACHE_DIR"] = os.path.join(scratch, "cache")

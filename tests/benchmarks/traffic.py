@@ -28,15 +28,11 @@ PADDED = "--axis length=96,112,128 --pad length"
 SKIPPING = f"-p fp16 {SKIP} --axis tokens=1152,1280,1408,1664"
 ONE_LENGTH = "--axis length=128 --pad length"
 PLANS = {
+    "range": "-p fp16 --axis length=1:128:128",
     "padded": f"-p fp16 {PADDED}",
     "static": f"-p fp16 {ONE_LENGTH}",
-    "skipping, a range of lengths": f"{SKIPPING} --axis length=1:128:128",
     "skipping": f"{SKIPPING} {ONE_LENGTH}",
     "skipping, two lengths": f"{SKIPPING} --axis length=96,128 --pad length",
-    "skipping, separate": f"{SKIPPING} {ONE_LENGTH} --lowering projections=separate",
-    "skipping, flat": f"{SKIPPING} {ONE_LENGTH} --lowering rows=flat",
-    "skipping, layer": f"{SKIPPING} {ONE_LENGTH} --lowering attention=layer",
-    "skipping, fp16 sums": f"{SKIPPING} {ONE_LENGTH} --accumulate fp16",
 }
 
 
