@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from helpers.checkpoints import needs_hub, needs_samples, sentences, write_lines, write_tokenizer
+from helpers.checkpoints import needs_hub, needs_samples, sentences, write_checkpoint, write_lines, write_tokenizer
 from helpers.padded_batches import BERT
 from helpers.searches import SAMPLES, model, optimized
 from tensoracle_cli import load
@@ -70,3 +70,18 @@ def test_bench_times_pytorch_beside_our_plans(cli):
     assert result["torch"].keys() == {"eager", "compiled"}, result["notes"]
     ours = result["precisions"]["fp16"]
     assert ours["speedup_over_torch"] == result["torch"]["compiled"]["mean_ms"] / ours["gpu"]["mean_ms"]
+
+
+@pytest.mark.gpu
+@needs_hub
+def test_a_checkpoint_and_labelled_texts_give_a_folder_that_agrees_with_the_oracle(cli):
+    write_checkpoint(write_tokenizer("model"), "BertForSequenceClassification")
+    rows = [f"{text},{at % 3}" for at, text in enumerate(sentences(64, 30))]
+    samples = ("--samples", write_lines("reviews.csv", ["text,label", *rows]), "--label", "label")
+    limits = ("--max", "accuracy_drop=0.2", "--max-rel-l2", 0.05)
+    result = cli("optimize", "model", *samples, *limits, "-p", "fp16", "--device", "gpu", "-o", "best", "--json").json
+    (gated,) = cli(*shlex.split(result["gate"])[1:], "--json").json["precisions"].values()
+    assert gated["measured"] and gated["metrics"]["accuracy_drop"]["passed"]
+    with load("best") as engine, load("best", device="cpu") as oracle:
+        batch = engine.prepare(sentences(3, 20, seed=1))
+        assert engine.run(batch)["logits"] == pytest.approx(oracle.run(batch)["logits"], abs=0.02)
