@@ -16,7 +16,7 @@ from tensoracle_cli.oracle.backend import CPU
 from tensoracle_cli.oracle.constant_cache import ConstantCache
 from tensoracle_cli.oracle.evaluate import Oracle
 from tensoracle_cli.plans import plan_files, result_folder
-from tensoracle_cli.plans.result_folder import ONNX
+from tensoracle_cli.plans.result_folder import ONNX, PLAN
 from tensoracle_cli.samples.samples import Samples
 from tensoracle_cli.sources.source import Source
 from tensoracle_cli.tensors.convert import conform
@@ -27,6 +27,8 @@ class FolderOracle:
         self.manifest = manifest = plan_files.manifest_in(folder)
         if not (folder / ONNX).is_file():
             raise InputError(f"{folder} has no {ONNX}, which the oracle reads", hint="Copy the whole folder.")
+        if (folder / PLAN).exists():
+            plan_files.read_plan(folder)  # So that a test with no GPU does not pass a damaged plan.
         result_folder.require_intact(folder, [ONNX, f"{ONNX}.data"])
         source = Source(folder / ONNX, generates=bool(manifest.context))
         graph = LoadedModel(source, source.target(), Samples()).at(BuildConfig(), need_shapes=False).graph

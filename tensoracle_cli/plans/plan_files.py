@@ -93,9 +93,11 @@ def target_for(plan: PlanFile, source: Source) -> Target:
         )
     manifest = plan.manifest
     if manifest and (target.gpu is None or target.gpu.sm not in manifest.targets):
+        found = target.gpu or "no GPU"
         raise UnsupportedError(
-            f"{plan.path} was built for {support.sm_names(manifest.targets)}, but here is {target.gpu or 'no GPU'}",
-            hint="A plan runs only on a GPU that it was built for. The oracle needs the recipe.",
+            f"{plan.path} was built for {support.sm_names(manifest.targets)}, but this machine has {found}",
+            hint="A plan runs only on a GPU that it was built for. "
+            "The oracle takes the model or a folder of `optimize`'s, with the device `cpu`.",
         )
     if manifest and not set(manifest.record["request"].get("plugins", ())) <= set(digest.of_files(source.plugins)):
         raise InputError(f"{plan.path} was built with other plugins", hint="Give the same files with --plugin.")

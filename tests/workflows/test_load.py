@@ -120,6 +120,13 @@ def test_a_truncated_or_missing_file_is_named(folder, file, device):
         load(folder, device=device)
 
 
+def test_the_oracle_refuses_a_folder_whose_plan_is_damaged(folder):
+    path = folder / "model.plan"
+    path.write_bytes(path.read_bytes()[:-1])
+    with pytest.raises(InputError, match=r"model\.plan is damaged"):
+        load(folder, device="cpu")
+
+
 def test_an_onnx_file_that_is_not_the_one_that_was_judged_is_refused(folder):
     shutil.copy(DATA / "optimize-files-1.json", folder / "tensoracle-files.json")
     assert "model.onnx" in json.loads((folder / "tensoracle-files.json").read_text())["files"]
