@@ -83,7 +83,6 @@ class CandidateSearch:
                 self._judge_all(is_building)
                 if self._on_gpu:
                     self._time_all()
-                self._confirm_a_rival()
                 self._fit_all()
                 self._confirm_the_best()
                 self._widen_all()
@@ -92,7 +91,7 @@ class CandidateSearch:
             self.untuned_fp16 = self._candidates.get(FP16)
             if self._speed:
                 self._candidates[self._speed.best.precision] = self._speed.best
-            if time_limit.is_interrupted and not self._has_deadline and not self._on_gpu:
+            if time_limit.is_interrupted and not self._has_deadline:
                 self._confirm_the_best()
         eligible = [each for each in self.candidates if each.passed and (each.is_confirmed or each.precision == FP32)]
         if self._on_gpu:
@@ -169,6 +168,8 @@ class CandidateSearch:
         waiting = [(each, format) for each, format in formats.items() if format and format.codes]
         waiting.sort(key=lambda pair: pair[0].gpu_ms or 0)
         for candidate, format in progress.counted("formats to fit", waiting, len(waiting)):
+            if not self._may_overtake_at_once(candidate):
+                self._confirm_a_rival()
             if candidate.passed:
                 is_worth_it = candidate is self._best() and not candidate.has_margin
             else:
@@ -178,7 +179,11 @@ class CandidateSearch:
                 with self._trying(candidate, "fitting"):
                     self._examiner.free()
                     self._consider_fitted(candidate, format)
-                self._confirm_a_rival()
+
+    def _may_overtake_at_once(self, candidate: Candidate) -> bool:
+        """Whether to fit it before the best is confirmed. It is faster, so if it passes, the best never needs to be."""
+        has_time = self._on_gpu and not self._has_deadline
+        return has_time and not candidate.passed and choosing.could_beat(candidate, self._best())
 
     def _consider_fitted(self, candidate: Candidate, format: Format) -> None:
         """Where nothing can be timed, int8 convolutions get the pairs that NVIDIA advises, if the limits allow."""
