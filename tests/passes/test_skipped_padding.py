@@ -12,7 +12,7 @@ from helpers import DATA, ROOT, inputs, normal, onnx_model, outputs, relative_l2
 from helpers.checkpoints import needs_hub, needs_samples, write_checkpoint
 from helpers.differential.drafts import Draft
 from helpers.padded_batches import BERT, MASKS, SKIP, batch_of, write_samples
-from tensoracle_cli import layers
+from tensoracle_cli import InputError, layers
 from tensoracle_cli.cache.manifest import read_manifest
 from tensoracle_cli.cli.options import at_precision
 from tensoracle_cli.ir.operators import MATMULS
@@ -81,6 +81,32 @@ def test_exports_skip_padding_too_and_a_classifier_keeps_its_first_position(arch
         assert_same_at_real_positions(skipping, plain, batch, 0.005)
         if kind == "right":
             assert max(rows_of_products(skipping.graph, batch)) == np.sum(mask)
+
+
+def static_attention(coordinates):
+    """The mask reaches the scores through a GatherND with constant indices, as in transformers' static exports."""
+    body = """g (float[3, 6, 4] x, int64[3, 6] attention_mask) => (float[3, 6, 4] y) {
+        h = MatMul(x, w)
+        t = Transpose<perm=[0, 2, 1]>(h)
+        scores = MatMul(h, t)
+        real = Cast<to=9>(attention_mask)
+        spread = GatherND(real, coordinates)
+        masked = Where(spread, scores, lowest)
+        chances = Softmax(masked)
+        y = MatMul(chances, h)
+    }"""
+    return Source(Path(onnx_model(body, w=normal(4, 4), coordinates=coordinates, lowest=np.float32(-1e4))))
+
+
+def test_a_static_mask_is_followed_through_a_gather_that_keeps_its_order():
+    coordinates = np.moveaxis(np.indices((3, 6)), 0, -1)[:, None]
+    skipping, plain = variants(static_attention(coordinates), "fp32")
+    batch = {"x": normal(3, 6, 4), "attention_mask": (np.arange(6) < [[6], [2], [3]]).astype(np.int64)}
+    assert_same_at_real_positions(skipping, plain, batch, 1e-5)
+    assert rows_of_products(skipping.graph, batch) == [11]
+    for reordered in (coordinates[::-1], coordinates[:, :, ::-1]):
+        with pytest.raises(InputError, match="would skip nothing"):
+            variants(static_attention(reordered), "fp32")
 
 
 @pytest.mark.parametrize("part", range(2))

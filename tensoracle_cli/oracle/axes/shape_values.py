@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
+from tensoracle_cli.arrays import Array
 from tensoracle_cli.errors import OracleLacksError
 from tensoracle_cli.ir.graph import Graph, Node
 from tensoracle_cli.ir.operators import RESHAPES, Binary, Op, Unary
@@ -60,10 +61,16 @@ class ShapeValues:
 
         for node in graph.ancestors([tensor], stop=needs_no_work):
             self._known[node.outputs[0]] = self._computed(node)
-        if tensor in graph.constants and tensor not in self._known and self._is_small(tensor):
-            with suppress(OracleLacksError):
-                self._known[tensor] = self._evaluator.constant(tensor).astype(int).reshape(-1).tolist()
+        if tensor not in self._known and self._is_small(tensor) and (array := self.constant(tensor)) is not None:
+            self._known[tensor] = array.astype(int).reshape(-1).tolist()
         return self._known.get(tensor)
+
+    def constant(self, tensor: int) -> Array | None:
+        """A tensor's value, of any size, where it is a constant that the oracle can fold."""
+        if tensor in self._graph.constants:
+            with suppress(OracleLacksError):
+                return self._evaluator.constant(tensor)
+        return None
 
     def numbers(self, tensor: int) -> list[int] | None:
         """A tensor's values, where they do not depend on the inputs."""

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from functools import reduce
 
+import numpy as np
+
 from tensoracle_cli.ir.graph import Graph, Node
 from tensoracle_cli.ir.operators import MATMULS, Op
 from tensoracle_cli.ir.products import as_einsum
@@ -194,9 +196,27 @@ class Axes:
             return indices
         if node.attrs["mode"] == "ND":
             depth = static_size(indices[-1])
-            return () if depth == DYNAMIC else [*indices[:-1], *data[batch_axes + depth :]]
+            if depth == DYNAMIC:
+                return ()
+            return [*self._gathered_axes(node, data[batch_axes : batch_axes + depth]), *data[batch_axes + depth :]]
         position = node.attrs["axis"]
         return () if batch_axes else [*data[:position], *indices, *data[position + 1 :]]
+
+    def _gathered_axes(self, node: Node, indexed: Sequence[Axis]) -> Traced:
+        """Those of GatherND's indices. Where a constant coordinate counts along one, that is the data's axis.
+
+        With static shapes, transformers' exports spread their masks that way.
+        """
+        traced = self.of(node.reads[1])[:-1]
+        coordinates = self._values.constant(node.reads[1])
+        if coordinates is None:
+            return traced
+        for at, axis in enumerate(indexed):
+            for position, size in enumerate(coordinates.shape[:-1]):
+                along = np.moveaxis(coordinates[..., at], position, -1)
+                if size == static_size(axis) and (along == np.arange(size)).all():
+                    traced[position] = axis
+        return traced
 
     def _reduction(self, node: Node) -> Traced:
         traced = []
