@@ -1,0 +1,84 @@
+"""What `optimize --effort thorough` makes of six architectures, beside torch.compile and plain TensorRT in fp16:
+
+python tests/benchmarks/architectures.py [MODEL...]
+
+Shapes are static, and the text models may skip padding. Plain TensorRT builds the export of the `.half()` model as it
+is written. The models are taken in turn, since a search needs the GPU to itself.
+"""
+
+import os
+import shlex
+import statistics
+import sys
+import tempfile
+import time
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+import torch
+
+import torch_models
+import unseen_models
+from engines import in_turns, kernels_of, ours, print_kernels, timer_of
+
+SAMPLES = 6
+RUNS = 20
+
+
+def write_files(subject):
+    """It leaves the subject in fp16."""
+    unseen_models.save_samples(subject, Path("samples"), SAMPLES)
+    torch_models.export(subject, Path("model.onnx"))
+    subject.module.half()
+    torch_models.export(subject, Path("plain.onnx"))
+    ours("build", "plain.onnx", "-o", "plain.plan")
+
+
+def search(name, is_text):
+    options = ["--samples", "samples", "--max-rel-l2", 0.05, "--effort", "thorough", "--device", "gpu"]
+    options += ["--skip-padding", "attention_mask"] if is_text else []
+    start = time.perf_counter()
+    result = ours("optimize", "model.onnx", *options, "-o", "best")
+    print(f"{name}: {result['chosen']['precision']}, after {time.perf_counter() - start:.0f} s")
+    for step in result["steps"]:
+        gain = f"{step['gain']:.2f}x" if step["gain"] else "not timed"
+        print(f"  {step['precision']} with {step['change']}: {gain}; {step['reason'] or 'kept'}")
+    (row,) = ours(*shlex.split(result["gate"])[1:])["precisions"].values()
+    print(f"  the gate: {row['reason'] or row['status']}", flush=True)
+
+
+def measure(name):
+    """The milliseconds of our plan, of the plain one and of the peer."""
+    subject = unseen_models.made(name)
+    write_files(subject)
+    search(name, "attention_mask" in subject.inputs)
+    torch.compiler.reset()
+    peer = torch_models.compiled(subject)
+    with ExitStack() as stack:
+        paths = {"ours": Path("best/model.plan"), "plain": Path("plain.plan")}
+        timers = {title: timer_of(path, [subject.inputs], stack) for title, path in paths.items()}
+        times = in_turns(timers, partial(peer, RUNS))
+        print("  " + ", ".join(f"{title} {milliseconds:.3f} ms" for title, milliseconds in times.items()))
+        print_kernels("the peer", kernels_of(partial(peer, 1)))
+        print_kernels("ours", kernels_of(partial(timers["ours"].runner.gpu_milliseconds, 1)))
+    return times
+
+
+def main(names):
+    found = []
+    for name in names:
+        with tempfile.TemporaryDirectory() as scratch:
+            os.chdir(scratch)
+            os.environ["TENSORACLE_CACHE_DIR"] = os.path.join(scratch, "cache")
+            found.append(measure(name))
+    for rival in ("peer", "plain"):
+        ratios = [times[rival] / times["ours"] for times in found]
+        each = ", ".join(f"{name} {ratio:.2f}x" for name, ratio in zip(names, ratios, strict=True))
+        print(f"over {rival}: {each}; the geometric mean is {statistics.geometric_mean(ratios):.2f}x")
+
+
+if __name__ == "__main__":
+    if not unseen_models.MODELS.keys() >= set(sys.argv[1:]):
+        sys.exit(f"the models are: {', '.join(unseen_models.MODELS)}")
+    main(sys.argv[1:] or list(unseen_models.MODELS))
