@@ -4,14 +4,14 @@ TensorRT would join those itself, as query, key and value are, but into a layout
 """
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
 from typing import Any
 
 from tensoracle_cli.ir.graph import Graph, Node
 from tensoracle_cli.ir.lowerings import PROJECTIONS, ROWS
-from tensoracle_cli.ir.operators import Op
+from tensoracle_cli.ir.operators import MATMULS, Op
 from tensoracle_cli.ir.precision import Float
 from tensoracle_cli.ir.products import Product, products_of
 from tensoracle_cli.ir.rewriter import Builder, Rewriter
@@ -20,6 +20,9 @@ from tensoracle_cli.quantization.pairs import CODES
 from tensoracle_cli.quantization.placement import Placement
 from tensoracle_cli.quantization.scales import LayerScales
 from tensoracle_cli.quantization.site import Site
+
+_NORMS = {Op.NORMALIZATION, Op.REDUCE}
+_BEYOND_THE_RESULT = {*MATMULS, Op.ATTENTION, Op.SHAPE}
 
 
 def lower_products(graph: Graph, placement: Placement) -> Graph:
@@ -33,8 +36,7 @@ def lower_products(graph: Graph, placement: Placement) -> Graph:
         site = Site(rewriter.at(joined), group, precision, shared, is_flat=_is_flattened(placement, products[0]))
         y = precision.format.lower(site) if precision.format else site.multiply(site.x, site.weights_as_they_are())
         y = site.with_own_rows(y)
-        parts = _parts(builders, products, y, _unit_of_slices(graph, products))
-        for build, product, part in zip(builders, products, parts, strict=True):
+        for build, product, part in zip(builders, products, _parts(builders, products, y), strict=True):
             rewriter.substitute(build.node, _as_written(build, product, part))
     return rewriter.finish()
 
@@ -65,7 +67,9 @@ def place_pairs(graph: Graph, placement: Placement) -> Graph:
 
 def _groups(placement: Placement) -> Iterator[list[tuple[Product, LayerScales]]]:
     groups = defaultdict(list)
-    joins = PROJECTIONS.chosen(placement.requested.lowerings) == "joined"
+    joins = PROJECTIONS.chosen(placement.requested.lowerings) == "joined" and not _crashes_if_joined(
+        placement.simplified
+    )
     for product in products_of(placement.simplified).values():
         precision = placement.of(product.node)
         scales = placement.scales.get(product.node, LayerScales())
@@ -87,23 +91,38 @@ def _is_flattened(placement: Placement, product: Product) -> bool:
     return is_plain and ROWS.chosen(placement.requested.lowerings) == "flat"
 
 
-def _unit_of_slices(graph: Graph, products: list[Product]) -> int:
-    """In a step, the query, key and value are cut by heads. Otherwise the builder can crash where each has a norm."""
-    widths = [product.width for product in products]
-    unit = math.gcd(*widths)
-    for past in graph.state:
-        _, heads, _, width = graph.tensors[graph.inputs[past]].shape
-        if heads * width in widths and unit % width == 0:
-            return width
-    return unit
+def _crashes_if_joined(graph: Graph) -> bool:
+    """Whether it is a step whose query or key has a norm of its own, as in Qwen3 and Gemma 3.
+
+    The builder can then crash if any of its matmuls are joined, even those of the MLP.
+    """
+    if not graph.is_step:
+        return False
+    products = products_of(graph).values()
+    readers = Counter(product.reading for product in products)
+    return any(readers[each.reading] > 1 and _reaches_a_norm(graph, each.node) for each in products)
 
 
-def _parts(builders: list[Builder], products: list[Product], y: int, unit: int) -> Iterator[int]:
+def _reaches_a_norm(graph: Graph, first: Node) -> bool:
+    """Whether a layer's result is normalized before the next product."""
+    seen = {first}
+    waiting = [first]
+    while waiting:
+        readers = {reader for tensor in waiting.pop().outputs for reader in graph.consumers[tensor]}
+        if any(reader.op in _NORMS for reader in readers):
+            return True
+        waiting += [reader for reader in readers - seen if reader.op not in _BEYOND_THE_RESULT]
+        seen |= readers
+    return False
+
+
+def _parts(builders: list[Builder], products: list[Product], y: int) -> Iterator[int]:
     if len(products) == 1:
         yield y
         return
     axis = len(builders[0].shape(y)) - 1
     start = 0
+    unit = math.gcd(*(product.width for product in products))
     leading = (0,) * axis
     # TensorRT would undo the joining if it saw slices of the product itself.
     y = builders[0].shuffle(y, shape=(*leading, builders[0].shape(y)[-1] // unit, unit)) if unit > 1 else y

@@ -178,10 +178,13 @@ def test_a_checkpoint_gives_the_tokens_of_transformers_past_its_window(cli, arch
 
 
 @needs_hub
-def test_a_step_with_a_norm_on_each_head_builds():
-    """In a process of its own, as the builder crashed on it."""
-    write_checkpoint("model", "Qwen3ForCausalLM")
-    options = ("--generate", "-p", "fp16", "--sm", 89, "--lowering", "rows=flat")
+@pytest.mark.parametrize("architecture", ["Gemma3ForCausalLM", "Qwen3ForCausalLM", "Olmo2ForCausalLM"])
+def test_a_step_with_norms_on_its_query_and_key_builds(architecture, long):
+    """In a process of its own, as the builder crashes where those are joined."""
+    if not long and architecture != "Gemma3ForCausalLM":
+        pytest.skip("it needs --long")
+    write_checkpoint("model", architecture, num_key_value_heads=4, head_dim=8, pad_token_id=0)
+    options = ("--generate", "-p", "int8row-fp16", "--sm", 89, "--lowering", "rows=flat")
     assert spawn("build", "model", *options, "--json").json["bytes"] > 0
 
 
