@@ -5,7 +5,7 @@ TensorRT would join those itself, as query, key and value are, but into a layout
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Collection, Hashable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -67,10 +67,10 @@ def place_pairs(graph: Graph, placement: Placement) -> Graph:
 
 def _groups(placement: Placement) -> Iterator[list[tuple[Product, LayerScales]]]:
     groups = defaultdict(list)
-    joins = PROJECTIONS.chosen(placement.requested.lowerings) == "joined" and not _crashes_if_joined(
-        placement.simplified
-    )
-    for product in products_of(placement.simplified).values():
+    products = products_of(placement.simplified).values()
+    is_asked = PROJECTIONS.chosen(placement.requested.lowerings) == "joined"
+    joins = is_asked and not _crashes_if_joined(placement.simplified, products)
+    for product in products:
         precision = placement.of(product.node)
         scales = placement.scales.get(product.node, LayerScales())
         key: Hashable = product.node
@@ -91,22 +91,21 @@ def _is_flattened(placement: Placement, product: Product) -> bool:
     return is_plain and ROWS.chosen(placement.requested.lowerings) == "flat"
 
 
-def _crashes_if_joined(graph: Graph) -> bool:
+def _crashes_if_joined(graph: Graph, products: Collection[Product]) -> bool:
     """Whether it is a step whose query or key has a norm of its own, as in Qwen3 and Gemma 3.
 
     The builder can then crash if any of its matmuls are joined, even those of the MLP.
     """
     if not graph.is_step:
         return False
-    products = products_of(graph).values()
-    readers = Counter(product.reading for product in products)
-    return any(readers[each.reading] > 1 and _reaches_a_norm(graph, each.node) for each in products)
+    counts = Counter(product.reading for product in products)
+    return _reach_a_norm(graph, [product.node for product in products if counts[product.reading] > 1])
 
 
-def _reaches_a_norm(graph: Graph, first: Node) -> bool:
-    """Whether a layer's result is normalized before the next product."""
-    seen = {first}
-    waiting = [first]
+def _reach_a_norm(graph: Graph, layers: Collection[Node]) -> bool:
+    """Whether any of these layers' results is normalized before the next product."""
+    seen = set(layers)
+    waiting = list(layers)
     while waiting:
         readers = {reader for tensor in waiting.pop().outputs for reader in graph.consumers[tensor]}
         if any(reader.op in _NORMS for reader in readers):
