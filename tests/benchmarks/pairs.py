@@ -3,7 +3,6 @@
 PYTHON is an interpreter that has nvidia-modelopt[onnx], which pins other versions than ours. It needs no GPU.
 """
 
-import json
 import os
 import subprocess
 import sys
@@ -16,7 +15,7 @@ import torch
 import transformers
 from torch import nn
 
-from timing import OURS
+from engines import ours
 from torch_models import Calling
 
 SIDE = 128
@@ -77,10 +76,6 @@ MODELS = {
 }
 
 
-def ours(*arguments):
-    return json.loads(subprocess.run([*OURS, *arguments, "--json"], stdout=subprocess.PIPE, check=True).stdout)
-
-
 def write_model(make):
     torch.manual_seed(0)
     model = make()
@@ -122,8 +117,10 @@ def main(peer):
         for pairs in ("inputs", "fused"):
             narrow = ("model.onnx", "scales.safetensors", "-p", "int8-fp16", "--lowering", f"pairs={pairs}")
             ours("export", *narrow, "-o", "ours.onnx")
-            predicted = ours("check", *narrow, *data, "--device", "cpu")["precisions"]["int8-fp16"]["predicted"]
-            print(f"  pairs={pairs}: {paired_readers('ours.onnx')}; error {predicted['y']['relative_l2_error']:.3f}")
+            row = ours("check", *narrow, *data, "--device", "cpu")["precisions"]["int8-fp16"]
+            assert row["status"] == "reported", row["reason"]
+            error = row["predicted"]["y"]["relative_l2_error"]
+            print(f"  pairs={pairs}: {paired_readers('ours.onnx')}; error {error:.3f}")
         quantize = [peer, "-m", "modelopt.onnx.quantization", "--onnx_path", "model.onnx", "--quantize_mode", "int8"]
         quantize += ["--calibration_data_path", "pixels.npy", "--calibration_method", "max", "--calibration_eps", "cpu"]
         subprocess.run([*quantize, "--output_path", "peer.onnx"], capture_output=True, check=True)

@@ -14,6 +14,10 @@ def of_pictures(config):
     return Subject(module, model, {"pixels": pixels}, ["logits"])
 
 
+def tokens_for(mask, random):
+    return {"input_ids": random.integers(3, 30000, mask.shape) * mask, "attention_mask": mask}
+
+
 def of_texts(config, rows):
     """Rows of 512 positions, of which about a quarter are padding."""
 
@@ -21,10 +25,8 @@ def of_texts(config, rows):
         return inner(input_ids=ids, attention_mask=mask, use_cache=False).last_hidden_state
 
     model = transformers.AutoModel.from_config(config)
-    random = np.random.default_rng(0)
     mask = (np.arange(512) < np.linspace(256, 512, rows)[:, None]).astype(np.int64)
-    inputs = {"input_ids": random.integers(3, 30000, mask.shape) * mask, "attention_mask": mask}
-    return Subject(Calling(model, call), model, inputs, ["hidden"])
+    return Subject(Calling(model, call), model, tokens_for(mask, np.random.default_rng(0)), ["hidden"])
 
 
 def vit(layers=12):
@@ -71,12 +73,12 @@ def made(name, *layers):
 
 
 def save_samples(subject, folder, count):
-    """Each has the inputs' values in another order. A text keeps its padding at its end."""
+    """Texts are new tokens under the mask's rows in another order. Other inputs are shuffled along the batch."""
     folder.mkdir()
     random = np.random.default_rng(1)
     for at in range(count):
-        arrays = {name: random.permuted(array, axis=0) for name, array in subject.inputs.items()}
-        if "attention_mask" in arrays:
-            mask = random.permutation(subject.inputs["attention_mask"])
-            arrays = {"input_ids": random.integers(3, 30000, mask.shape) * mask, "attention_mask": mask}
+        if "attention_mask" in subject.inputs:
+            arrays = tokens_for(random.permutation(subject.inputs["attention_mask"]), random)
+        else:
+            arrays = {name: random.permuted(array, axis=0) for name, array in subject.inputs.items()}
         np.savez(folder / f"{at}.npz", **arrays)
