@@ -27,6 +27,27 @@ class _Lease:
         self.__array_interface__ = {"data": (memory.address, False), "shape": (size,), "typestr": "|u1", "version": 3}
 
 
+class Fetcher:
+    """Pinned memory that a small tensor is read into. Each fetch overwrites the last."""
+
+    def __init__(self, context: cuda.Context, dtype: np.dtype[Any]) -> None:
+        self._context = context
+        self._dtype = dtype
+        self._values = np.empty(0, dtype)
+        self._address = 0
+
+    def fetch(self, tensor: Memory, stream: Any) -> Array:
+        """Queues the copy. Wait for the stream before the array is read."""
+        count = math.prod(tensor.shape)
+        size = count * self._dtype.itemsize
+        if count > self._values.size:
+            memory = cuda.pinned_memory(self._context, size)
+            self._values = np.asarray(_Lease(memory, size)).view(self._dtype)
+            self._address = memory.address
+        cuda.check(cuda.driver().cuMemcpyDtoHAsync(self._address, tensor.address, size, stream))
+        return self._values[:count].reshape(tensor.shape)
+
+
 class Buffer:
     """One tensor's memory. It grows, and never shrinks."""
 

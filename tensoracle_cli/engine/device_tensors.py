@@ -5,13 +5,14 @@ from collections.abc import Mapping
 from importlib import import_module, util
 from typing import Any
 
+from tensoracle_cli.arrays import Array
 from tensoracle_cli.declaration import Shape, require_in_range
 from tensoracle_cli.engine import cuda
 from tensoracle_cli.engine.copies import Memory
 from tensoracle_cli.engine.loading import LoadedPlan
 from tensoracle_cli.engine.runner import Runner
 from tensoracle_cli.errors import InputError, listing
-from tensoracle_cli.tensors.convert import require_names
+from tensoracle_cli.tensors.convert import conform, require_names
 
 _CUDA_DEVICES = (2, 13)  # DLPack's numbers for CUDA's memory, and its managed memory.
 
@@ -83,10 +84,10 @@ class _CuPy:
 def run_on_tensors(runner: Runner, plan: LoadedPlan, inputs: Mapping[str, Any], stream: Any) -> dict[str, Any]:
     """The outputs are of the first input's library. They are ready in the order of the stream, and nothing waits."""
     require_names(inputs, plan.served_io.inputs)
-    if on_host := [name for name, value in inputs.items() if not is_on_gpu(value)]:
-        raise InputError(f"some inputs are on the GPU, and these are not: {listing(on_host)}")
-    library = _library_of(next(iter(inputs.values())))(plan.gpu.ordinal, stream)
-    tensors = {name: library.own(inputs[name]) for name in plan.served_io.inputs}
+    arrays = _host_inputs(plan, inputs)
+    on_gpu = {name: value for name, value in inputs.items() if name not in arrays}
+    library = _library_of(next(iter(on_gpu.values())))(plan.gpu.ordinal, stream)
+    tensors = {name: library.own(on_gpu[name]) for name in plan.served_io.inputs if name in on_gpu}
     for name, tensor in tensors.items():
         _require_fitting(plan, name, tuple(tensor.shape), *library.described(tensor))
     outputs = {}
@@ -96,8 +97,21 @@ def run_on_tensors(runner: Runner, plan: LoadedPlan, inputs: Mapping[str, Any], 
         return library.address(outputs[name])
 
     memories = {name: Memory(library.address(tensor), tuple(tensor.shape)) for name, tensor in tensors.items()}
-    runner.run_on_device(memories, allocate, library.stream)
+    runner.run_on_device(memories, arrays, allocate, library.stream)
     return outputs
+
+
+def _host_inputs(plan: LoadedPlan, inputs: Mapping[str, Any]) -> dict[str, Array]:
+    """Copies of the inputs that are on the host. Only those that the host reads may be, which saves it a wait."""
+    names = [name for name, value in inputs.items() if not is_on_gpu(value)]
+    if not names:
+        return {}
+    if misplaced := [name for name in names if name not in plan.read_on_host]:
+        raise InputError(f"some inputs are on the GPU, and these are not: {listing(misplaced)}")
+    arrays = conform(
+        {name: inputs[name] for name in names}, {name: plan.io.inputs[name] for name in names}, plan.served
+    )
+    return {name: array.copy() for name, array in arrays.items()}  # Pinned memory would be read only later.
 
 
 def _library_of(value: Any) -> type[_Torch | _CuPy]:

@@ -49,6 +49,8 @@ class LoadedPlan:
         self.io = self._read_io()
         # Inputs that hold a shape are read on the host.
         self.on_host = {name for name in self.io.inputs if self.engine.get_tensor_location(name).name == "HOST"}
+        # So is the mask where padding is skipped, to choose a profile.
+        self.read_on_host = self.on_host | ({self.padding.skipping.mask} if self.padding.skipping else set())
         self.profiles = [self._read_profile(index) for index in range(max(1, self.engine.num_optimization_profiles))]
         # What any of them takes.
         self.profile = {name: _spanning([each[name] for each in self.profiles]) for name in self.io.inputs}

@@ -13,6 +13,7 @@ from tensoracle_cli.declaration import Shape
 from tensoracle_cli.dtypes import is_float
 from tensoracle_cli.engine import cuda
 from tensoracle_cli.engine.bindings import Binding
+from tensoracle_cli.engine.buffers import Fetcher
 from tensoracle_cli.engine.contexts import ProfileContext
 from tensoracle_cli.engine.copies import Memory
 from tensoracle_cli.engine.loading import LoadedPlan
@@ -38,6 +39,9 @@ class Runner:
         self._bindings: dict[int, Binding] = {}
         self._choices: dict[object, tuple[int, dict[str, Shape]]] = {}  # A batch's profile and padded shapes.
         self._last: Binding | None = None
+        self._fetchers = {
+            name: Fetcher(plan.context, numpy_dtype(plan.io.inputs[name].dtype)) for name in plan.read_on_host
+        }
 
     def run(self, inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
         plan = self._open()
@@ -52,16 +56,23 @@ class Runner:
                 outputs[name] = buffer.download(plan.padding.cut_shape(name, buffer.shape, shapes), self._stream.handle)
         return {name: _as_fp32(array, plan.io.outputs[name].dtype) for name, array in outputs.items()}
 
-    def run_on_device(self, inputs: Mapping[str, Memory], allocate: Callable[[str, Shape], int], stream: int) -> None:
+    def run_on_device(
+        self,
+        inputs: Mapping[str, Memory],
+        arrays: Mapping[str, Array],
+        allocate: Callable[[str, Shape], int],
+        stream: int,
+    ) -> None:
         """Queue a run between what is on the caller's stream now and what comes next.
 
-        The inputs have the plan's types and shapes. `allocate` gives the address for an output of a shape.
+        The inputs have the plan's types and shapes. Those that the host reads may be in `arrays` instead.
+        `allocate` gives the address for an output of a shape.
         """
         plan = self._open()
         cu = cuda.driver()
-        shapes = {name: memory.shape for name, memory in inputs.items()}
+        shapes = {name: each.shape for given in (inputs, arrays) for name, each in given.items()}
         with self.lock, plan.context:
-            on_host = _fetched(plan, inputs, stream)
+            on_host = {**arrays, **self._fetched(plan, inputs, stream)}
             computed = plan.padding.computed_positions(on_host)
             binding, padded = self._prepared(plan, plan.padding.shapes_of(shapes, computed), on_host)
             # A capture would take in whatever another thread puts on the caller's stream, so it is made on ours.
@@ -71,7 +82,9 @@ class Runner:
             try:
                 for name in inputs.keys() - plan.on_host:
                     binding.buffers[name].copy_from(inputs[name], used)
-                for name, array in indices_for(computed, padded).items():  # The driver has read it when this returns.
+                sent = {name: padded_to(arrays[name], padded[name]) for name in arrays.keys() - plan.on_host}
+                for name, array in (sent | indices_for(computed, padded)).items():
+                    # The driver has read it when this returns.
                     cuda.check(
                         cu.cuMemcpyHtoDAsync(binding.buffers[name].address, array.ctypes.data, array.nbytes, used)
                     )
@@ -86,6 +99,13 @@ class Runner:
             finally:
                 cuda.check(cu.cuEventRecord(self._finished.handle, used))
                 self._order(used, stream)
+
+    def _fetched(self, plan: LoadedPlan, inputs: Mapping[str, Memory], stream: int) -> dict[str, Array]:
+        """The inputs whose values decide a profile or a shape, which the host has to wait for."""
+        arrays = {name: self._fetchers[name].fetch(inputs[name], stream) for name in plan.read_on_host & inputs.keys()}
+        if arrays:
+            cuda.check(cuda.driver().cuStreamSynchronize(stream))
+        return arrays
 
     def _order(self, earlier: int, later: int) -> None:
         if earlier != later:
@@ -196,6 +216,7 @@ class Runner:
             for resource in filter(None, (self._scratch, self._event, self._finished, self._stream)):
                 resource.close()
             self._bindings = {}
+            self._fetchers = {}
             self._plan = self._last = None
 
     def __enter__(self) -> Self:
@@ -203,17 +224,6 @@ class Runner:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-
-def _fetched(plan: LoadedPlan, inputs: Mapping[str, Memory], stream: int) -> dict[str, Array]:
-    """The inputs whose values decide a profile or a shape, which the host has to wait for."""
-    cu = cuda.driver()
-    arrays = {}
-    for name in {*plan.on_host, *([plan.padding.skipping.mask] if plan.padding.skipping else [])}:
-        arrays[name] = array = np.empty(inputs[name].shape, numpy_dtype(plan.io.inputs[name].dtype))
-        cuda.check(cu.cuMemcpyDtoHAsync(array.ctypes.data, inputs[name].address, array.nbytes, stream))
-        cuda.check(cu.cuStreamSynchronize(stream))
-    return arrays
 
 
 def _as_fp32(array: Array, dtype: str) -> Array:

@@ -1,5 +1,6 @@
 """One precision's predicted and measured error, judged by the limits."""
 
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -101,12 +102,12 @@ class Judge:
         rounding: str,
         *,
         survive: bool = False,
-        is_sparing: bool = False,
+        measured: Mapping[str, Outputs] | None = None,
     ) -> None:
         """With `survive`, a crash costs one row, at the price of starting the command again.
 
-        With `is_sparing`, no fp32 engine is run beside another, and the oracle tries its other roundings only on an
-        engine that the first does not explain.
+        A search gives `measured`, the outputs of the plans that it has run, by their digests. No fp32 engine is then
+        run beside another, and the oracle tries its other roundings only on an engine that the first does not explain.
         """
         self._fp32 = fp32
         self._references = references
@@ -114,7 +115,8 @@ class Judge:
         self._rounding = rounding
         self._on_gpu = device.kind == "gpu"
         self._survive = survive
-        self._is_sparing = is_sparing
+        self._measured = measured or {}
+        self._is_sparing = measured is not None
         self._fp32_error: TensoracleError | None = None
         self._has_run_fp32 = False
 
@@ -256,6 +258,10 @@ class Judge:
             row.defects += [found.problem for found in row.engine.values() if found.problem]
 
     def _run_engine(self, variant: Variant) -> Outputs:
+        if self._measured:
+            digest = self._fp32.plan_of(variant, load=False).entry.manifest.plan_digest
+            if digest in self._measured:
+                return self._measured[digest]
         self._fp32.backend.release()
         built = self._fp32.plan_of(variant)
         with running(variant.precision), Engine(built, self._fp32.model.target) as engine:

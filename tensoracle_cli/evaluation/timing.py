@@ -107,10 +107,16 @@ def times_in_turns(timers: Sequence[Timer], rounds: int) -> list[list[float]]:
     return times
 
 
-@contextmanager
-def timer_for(built: Built, target: Target, batches: Sequence[Batch]) -> Iterator[Timer]:
-    """Put a plan on the GPU for the length of the block. It must have been obtained with its bytes."""
+def open_timer(built: Built, target: Target, batches: Sequence[Batch]) -> Timer:
+    """Put a plan on the GPU, until its runner is closed. It must have been obtained with its bytes."""
     assert built.entry.content is not None
     plan = load_plan(built.entry.content, target, built.entry.folder, built.remote, built.entry.manifest)
-    with running(built.entry.manifest.precision), runner_for(plan) as runner:
-        yield Timer(runner, plan, batches)
+    return Timer(runner_for(plan), plan, batches)
+
+
+@contextmanager
+def timer_for(built: Built, target: Target, batches: Sequence[Batch]) -> Iterator[Timer]:
+    """Have a plan on the GPU for the length of the block."""
+    timer = open_timer(built, target, batches)
+    with running(built.entry.manifest.precision), timer.runner:
+        yield timer

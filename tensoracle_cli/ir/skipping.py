@@ -30,7 +30,9 @@ class Skipping:
 
 
 def token_count(computed: Array) -> int:
-    return max(1, int(computed.sum()))
+    import numpy as np
+
+    return max(1, int(np.count_nonzero(computed)))
 
 
 def token_indices(computed: Array, count: int) -> dict[str, Array]:

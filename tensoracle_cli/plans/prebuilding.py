@@ -37,7 +37,7 @@ def most_builders(model: LoadedModel, weight_bytes: int) -> int:
         return 0
     by_host = memory_estimate.memory_bytes() // 2 // (memory_estimate.COPIES_IN_A_BUILD * weight_bytes + _PROCESS_BYTES)
     by_gpu = cuda.free_bytes(model.target.gpu) // 2 // (weight_bytes + _PROCESS_BYTES)
-    return min((os.cpu_count() or 1) // 2, by_host, by_gpu)
+    return min(3 * (os.cpu_count() or 1) // 4, by_host, by_gpu)
 
 
 class Prebuilder:
@@ -57,7 +57,9 @@ class Prebuilder:
         self.stop()
 
     def submit(self, name: str, config: BuildConfig, batches: Iterable[Mapping[str, Array]]) -> bool:
-        """Have a plan built, and run on these batches. False where there is no need, or no builder."""
+        """Have a plan built and run on these batches, unless one of this name is under way. False if none will be."""
+        if name in self._running or name in self._queued:
+            return True
         source = self._model.source
         request = request_for(source, self._model.target, config, self._model.samples)
         if not self._builders or self._plans.by_shortcut(request):

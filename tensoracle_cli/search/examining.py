@@ -8,12 +8,13 @@ from dataclasses import replace
 from functools import cached_property
 
 from tensoracle_cli.arrays import Array
+from tensoracle_cli.engine import cuda
 from tensoracle_cli.engine.building import require_buildable
 from tensoracle_cli.engine.device import Device
 from tensoracle_cli.errors import ExecutionError
 from tensoracle_cli.evaluation.judging import Judge
 from tensoracle_cli.evaluation.reference import Fp32Reference
-from tensoracle_cli.evaluation.timing import Batch, Timer, timer_for, times_in_turns, traffic_of
+from tensoracle_cli.evaluation.timing import Batch, Timer, open_timer, times_in_turns, traffic_of
 from tensoracle_cli.ir.precision import FP32
 from tensoracle_cli.metrics.limits import Limits
 from tensoracle_cli.metrics.task_limits import TaskLimits
@@ -21,7 +22,9 @@ from tensoracle_cli.model.config import BuildConfig
 from tensoracle_cli.model.memory_estimate import weight_bytes
 from tensoracle_cli.model.variant import Variant
 from tensoracle_cli.plans.cached import Built
+from tensoracle_cli.plans.engines import running
 from tensoracle_cli.search.candidates import ROUNDING, Candidate
+from tensoracle_cli.search.idle_engines import IdleEngines
 from tensoracle_cli.search.known_plans import KnownPlans
 from tensoracle_cli.search.policies import Judgement
 from tensoracle_cli.search.widening import Split
@@ -30,6 +33,7 @@ MARGIN = 0.8  # Of the limits. A candidate within this has room to spare.
 _FIRST_PART = 4  # One that misses by this many times on this part of the samples cannot pass on them all.
 _FINAL_ROUNDS = 5
 _MOST_TIMED_BATCHES = 12
+_IDLE_SHARE = 0.1  # Of the GPU's free memory. The oracle and the side builds need the rest.
 
 
 class Examiner:
@@ -43,6 +47,8 @@ class Examiner:
         self._device = device
         self._variant: tuple[BuildConfig, Variant] | None = None
         self._loaded: dict[Candidate, Timer] = {}
+        gpu = split.whole.model.target.gpu if self.on_gpu else None
+        self._idle = IdleEngines(int(_IDLE_SHARE * cuda.free_bytes(gpu)) if gpu else 0)
 
     @cached_property
     def traffic(self) -> list[Batch]:
@@ -147,17 +153,27 @@ class Examiner:
         if not self.on_gpu or candidate in self._loaded:
             yield
             return
+        self._loaded[candidate] = timer = self._idle.take(candidate) or self._load(candidate)
+        try:
+            with running(candidate.precision):
+                yield
+        except BaseException:
+            timer.runner.close()
+            raise
+        finally:
+            del self._loaded[candidate]
+        self._idle.keep(candidate, timer)
+
+    def close(self) -> None:
+        self._idle.close()
+
+    def _load(self, candidate: Candidate) -> Timer:
         self._whole.backend.release()
         built = self._whole.plans.with_bytes(self.plan(candidate)) or self._whole.plan_of(self.variant(candidate))
-        with timer_for(built, self._whole.model.target, self.traffic) as timer:
-            if candidate.earlier_plan:
-                timer.plan.start_from_kernels_of(candidate.earlier_plan.entry)
-            self._loaded[candidate] = timer
-            del built  # The plan's bytes.
-            try:
-                yield
-            finally:
-                del self._loaded[candidate]
+        timer = open_timer(built, self._whole.model.target, self.traffic)
+        if candidate.earlier_plan:
+            timer.plan.start_from_kernels_of(candidate.earlier_plan.entry)
+        return timer
 
     def _record(self, candidate: Candidate, samples: Fp32Reference, limits: Limits) -> None:
         passed, verdicts = self._judgement(candidate, samples, limits)
@@ -208,7 +224,8 @@ class Examiner:
         return self._held_out.on_samples([self._held_out.samples.names.index(worst) if worst else 0])
 
     def _hold_to_the_oracle(self, candidate: Candidate, samples: Fp32Reference) -> None:
-        judge = Judge(samples, self._device, samples.outputs, self._limits, ROUNDING, is_sparing=True)
+        measured = {self.plan(candidate).entry.manifest.plan_digest: candidate.outputs.of(samples.numbers)}
+        judge = Judge(samples, self._device, samples.outputs, self._limits, ROUNDING, measured=measured)
         row = judge.row(candidate.config, required=True, variant=self.variant(candidate))
         candidate.verdicts = row.predicted
         if row.error or row.defects:

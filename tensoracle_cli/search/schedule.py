@@ -1,7 +1,8 @@
 """The order of `optimize`'s work: every candidate as it is, then fitting, then widening, and only what could win."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,7 +23,7 @@ from tensoracle_cli.search.examining import Examiner
 from tensoracle_cli.search.policies import Rules
 from tensoracle_cli.search.repairs import FIT_GAIN, NEARLY, Repairs
 from tensoracle_cli.search.sample_checks import require_searchable
-from tensoracle_cli.search.speed import SpeedSearch, Trial
+from tensoracle_cli.search.speed import SpeedSearch, Trial, prebuild, profile_trials
 from tensoracle_cli.search.widening import Split
 
 _FINALISTS_WITHIN = 1.1  # Of the best time.
@@ -69,30 +70,40 @@ class CandidateSearch:
 
     def run(self, time_limit: TimeLimit) -> Candidate | None:
         """Give the best candidate. Each of the others is left with the reason why it lost."""
-        fp32 = self._candidates[FP32]
         self._has_deadline = time_limit.has_deadline
-        with self._prebuilder:
-            is_building = self._start()
-            for candidate in self._open([fp32]):  # Whatever the time, so that there is always a result.
-                with self._trying(candidate, "judging"):
-                    self._prebuilder.wait(str(FP32))
-                    self._examiner.judge_on_one_sample(candidate)
+        with closing(self._examiner):
+            with self._prebuilder:
+                self._search(time_limit)
+            return self._choice()
+
+    def _search(self, time_limit: TimeLimit) -> None:
+        is_building = self._start()
+        if self._on_gpu:  # While fp32's plan is built.
             with time_limit.running():
                 self._prebuild_on_rough_scales()
-                require_searchable(self._fp32, self._limits, self._candidates)
-                self._judge_all(is_building)
-                if self._on_gpu:
-                    self._time_all()
-                self._fit_all()
-                self._confirm_the_best()
-                self._widen_all()
-                self._race()
-                self._tune()
-            self.untuned_fp16 = self._candidates.get(FP16)
-            if self._speed:
-                self._candidates[self._speed.best.precision] = self._speed.best
-            if time_limit.is_interrupted and not self._has_deadline:
-                self._confirm_the_best()
+                if FP16 in self._candidates:
+                    self._prebuild_profiles(self._candidates[FP16])
+        for candidate in self._open([self._candidates[FP32]]):  # Whatever the time, so that there is always a result.
+            with self._trying(candidate, "judging"):
+                self._prebuilder.wait(str(FP32))
+                self._examiner.judge_on_one_sample(candidate)
+        with time_limit.running():
+            require_searchable(self._fp32, self._limits, self._candidates)
+            self._judge_all(is_building)
+            if self._on_gpu:
+                self._time_all()
+            self._fit_all()
+            self._confirm_the_best()
+            self._widen_all()
+            self._race()
+            self._tune()
+        self.untuned_fp16 = self._candidates.get(FP16)
+        if self._speed:
+            self._candidates[self._speed.best.precision] = self._speed.best
+        if time_limit.is_interrupted and not self._has_deadline:
+            self._confirm_the_best()
+
+    def _choice(self) -> Candidate | None:
         eligible = [each for each in self.candidates if each.passed and (each.is_confirmed or each.precision == FP32)]
         if self._on_gpu:
             self._time_the_untimed(eligible)
@@ -128,10 +139,19 @@ class CandidateSearch:
 
     def _prebuild_on_rough_scales(self) -> None:
         for candidate in self._open(self.candidates):
-            if self._on_gpu and self._repairs.needs_scales(candidate.precision):
+            if self._repairs.needs_scales(candidate.precision):
                 with self._trying(candidate, "finding rough scales for"):
                     candidate.config = candidate.with_scales(candidate.config, self._repairs.rough_scales()).config
                     self._prebuild(candidate)
+
+    def _prebuild_profiles(self, candidate: Candidate) -> None:
+        """Start the builds that the search for speed will want of a likely winner. They take the longest."""
+        if not candidate.is_dropped:
+            prebuild(self._examiner, self._prebuilder, profile_trials([candidate], self._profiles))
+
+    @cached_property
+    def _profiles(self) -> Sequence[Change]:
+        return self._tuning.profiles()
 
     def _judge_all(self, is_building: bool) -> None:
         """Judge each candidate that needs no scales, as it is. On a GPU, the others are still being built meanwhile.
@@ -196,7 +216,10 @@ class CandidateSearch:
             if preferred.passed:
                 self._candidates[preferred.precision] = preferred
                 return
-        self._consider(candidate.with_scales(base, scales))
+        fitted = candidate.with_scales(base, scales)
+        if self._on_gpu:
+            self._prebuild_profiles(fitted)
+        self._consider(fitted)
 
     def _is_hopeless(self, candidate: Candidate) -> bool:
         """Whether it is too far out for fitting and widening together. If so, it is dropped."""
@@ -347,6 +370,7 @@ class CandidateSearch:
         ]
         fp16 = [each for each in self._open(self.candidates) if each.precision == FP16 and each.gpu_ms]
         if len(finalists := list(dict.fromkeys([*near, *fp16]))) > 1:
+            self._prebuilder.wait()
             with progress.step("timing the finalists"):
                 self._examiner.time_in_turns(finalists)
             self._confirm_the_best()
@@ -360,9 +384,7 @@ class CandidateSearch:
             (each for each in self.candidates if each.passed and each.gpu_ms), key=lambda each: each.gpu_ms or 0
         )
         rivals = [each for each in passed if each.precision == FP16]
-        self._speed.try_profiles(
-            self._tuning.profiles(), [*rivals, *passed[:2]] if self._tuning.is_thorough else rivals
-        )
+        self._speed.try_profiles(self._profiles, [*rivals, *passed[:2]] if self._tuning.is_thorough else rivals)
         if self._tuning.is_thorough:
             self._speed.try_lowerings()
 

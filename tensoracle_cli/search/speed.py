@@ -46,8 +46,7 @@ class SpeedSearch:
 
     def try_profiles(self, changes: Sequence[Change], rivals: Sequence[Candidate]) -> None:
         """Static shapes gain more at one precision than at another, so the best's rivals get them too."""
-        bases = dict.fromkeys([self.best, *rivals])
-        self._keep_the_fastest(self._faster([_trial(base, [change]) for base in bases for change in changes]))
+        self._keep_the_fastest(self._faster(profile_trials([self.best, *rivals], changes)))
 
     def try_lowerings(self) -> None:
         """Each change is timed alone. Those that gain are then timed together."""
@@ -63,11 +62,8 @@ class SpeedSearch:
 
     def _faster(self, trials: Sequence[Trial]) -> list[Trial]:
         """Build them side by side, and time each in turns with the best. Gives those that gain, the fastest first."""
-        examiner = self._examiner
         self.trials += trials
-        for trial in trials:
-            if not examiner.known.plan(trial.candidate.config):
-                self._prebuilder.submit(_name(trial), trial.candidate.config, examiner.traffic)
+        prebuild(self._examiner, self._prebuilder, trials)
         self._prebuilder.wait()
         for trial in progress.counted("changes to time", trials, len(trials)):
             with self._trying(trial, "timing"):
@@ -110,6 +106,16 @@ class SpeedSearch:
                 yield
         except TensoracleError as error:
             trial.reason = error.message
+
+
+def profile_trials(bases: Sequence[Candidate], changes: Sequence[Change]) -> list[Trial]:
+    return [_trial(base, [change]) for base in dict.fromkeys(bases) for change in changes]
+
+
+def prebuild(examiner: Examiner, prebuilder: Prebuilder, trials: Sequence[Trial]) -> None:
+    for trial in trials:
+        if not examiner.known.plan(trial.candidate.config):
+            prebuilder.submit(_name(trial), trial.candidate.config, examiner.traffic)
 
 
 def _name(trial: Trial) -> str:

@@ -62,6 +62,22 @@ def test_cuda_tensors_are_ordered_on_side_streams_and_from_four_threads(cli, tor
             assert_near({name: each.cpu().numpy() for name, each in found.items()}, expected)
 
 
+def test_the_mask_of_a_plan_that_skips_padding_may_stay_on_the_host_and_the_call_does_not_wait(cli, torch):
+    cases = built(cli, "skipping")
+    with load("model.plan") as model:
+        for batch, expected in cases:
+            ids = torch.tensor(batch["input_ids"]).cuda()
+            for _ in range(3):
+                found = model.run({"input_ids": ids, "attention_mask": batch["attention_mask"].tolist()})
+            assert_near({name: each.cpu().numpy() for name, each in found.items()}, expected)
+            mask = torch.tensor(batch["attention_mask"]).pin_memory()
+            torch.cuda._sleep(2_000_000_000)
+            found = model.run({"input_ids": ids, "attention_mask": mask})
+            assert not torch.cuda.current_stream().query()
+            mask.zero_()
+            assert_near({name: each.cpu().numpy() for name, each in found.items()}, expected)
+
+
 def test_cupys_arrays_and_any_with_dlpack_give_cupys(cli):
     cupy = pytest.importorskip("cupy")
 
