@@ -26,10 +26,13 @@ SAMPLES = 6
 RUNS = 20
 
 
-def write_files(subject):
-    """It leaves the subject in fp16."""
+def write_model(subject):
     unseen_models.save_samples(subject, Path("samples"), SAMPLES)
     torch_models.export(subject, Path("model.onnx"))
+
+
+def build_plain(subject):
+    """It leaves the subject in fp16."""
     subject.module.half()
     torch_models.export(subject, Path("plain.onnx"))
     ours("build", "plain.onnx", "-o", "plain.plan")
@@ -41,6 +44,9 @@ def search(name, is_text):
     start = time.perf_counter()
     result = ours("optimize", "model.onnx", *options, "-o", "best")
     print(f"{name}: {result['chosen']['precision']}, after {time.perf_counter() - start:.0f} s")
+    for each in result["candidates"]:
+        took = f"{each['gpu_ms']:.3g} ms" if each["gpu_ms"] else "not timed"
+        print(f"  {each['precision']}: {took}; {each['reason'] or 'the best'}")
     for step in result["steps"]:
         gain = f"{step['gain']:.2f}x" if step["gain"] else "not timed"
         print(f"  {step['precision']} with {step['change']}: {gain}; {step['reason'] or 'kept'}")
@@ -48,13 +54,8 @@ def search(name, is_text):
     print(f"  the gate: {row['reason'] or row['status']}", flush=True)
 
 
-def measure(name):
+def time_all(subject, peer):
     """The milliseconds of our plan, of the plain one and of the peer."""
-    subject = unseen_models.made(name)
-    write_files(subject)
-    search(name, "attention_mask" in subject.inputs)
-    torch.compiler.reset()
-    peer = torch_models.compiled(subject)
     with ExitStack() as stack:
         paths = {"ours": Path("best/model.plan"), "plain": Path("plain.plan")}
         timers = {title: timer_of(path, [subject.inputs], stack) for title, path in paths.items()}
@@ -63,6 +64,15 @@ def measure(name):
         print_kernels("the peer", kernels_of(partial(peer, 1)))
         print_kernels("ours", kernels_of(partial(timers["ours"].runner.gpu_milliseconds, 1)))
     return times
+
+
+def measure(name):
+    subject = unseen_models.made(name)
+    write_model(subject)
+    search(name, "attention_mask" in subject.inputs)
+    build_plain(subject)
+    torch.compiler.reset()
+    return time_all(subject, torch_models.compiled(subject))
 
 
 def main(names):

@@ -1,11 +1,10 @@
 """BERT-base on sentences of many lengths, beside torch.compile:  python tests/benchmarks/traffic.py
 
-It also times a profile against a static plan, and `load` on CUDA tensors.
+It also times a profile against a static plan.
 """
 
 import os
 import tempfile
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
@@ -15,12 +14,11 @@ import numpy as np
 import torch
 
 import random_models
-import tensoracle_cli
 import torch_models
 from engines import checked_plan, in_turns, kernels_of, ours, print_kernels, timer_of, wait_for_turn
 from tensoracle_cli.evaluation.timing import typical
 from tensoracle_cli.sources.pytorch import timing
-from timing import ROOT, resident_mib
+from timing import ROOT
 
 BERT = (ROOT / "recipes" / "bert.py", "bert", "--axis", "batch=32")
 SKIP = "--skip-padding attention_mask"
@@ -45,35 +43,16 @@ class Named(torch.nn.Module):
         return self.module(input_ids, attention_mask)
 
 
-def report_load(path, batches, gpu_ms):
-    tensors = [{name: torch.tensor(array).cuda() for name, array in batch.items()} for batch in batches]
-    with tensoracle_cli.load(path) as model:
-
-        def seconds(calls, waits):
-            start = time.perf_counter()
-            for call in range(calls):
-                model.run(tensors[call % len(tensors)])
-                if waits:
-                    torch.cuda.synchronize()
-            torch.cuda.synchronize()
-            return (time.perf_counter() - start) / calls
-
-        seconds(10 * len(tensors), waits=False)
-        waiting, queued = (1e3 * seconds(20 * len(tensors), waits) for waits in (True, False))
-        print(f"load({path.stem}).run: {waiting:.3f} ms with a wait, {queued:.3f} queued; the plan takes {gpu_ms:.3f}")
-        if path.stem == "skipping":
-            before = resident_mib(), torch.cuda.mem_get_info()[0]
-            seconds(10_000, waits=False)
-            on_gpu = (before[1] - torch.cuda.mem_get_info()[0]) / 2**20
-            on_host = resident_mib() - before[0]
-            print(f"10,000 calls grew the host's memory by {on_host:.1f} MiB, and the GPU's by {on_gpu:.1f}")
-
-
-def main():
+def write_traffic():
+    """Writes the model and the samples, and gives the batches."""
     random_models.write_bert_base(Path("bert"))
     random_models.write_sentences(Path("samples"), 12)
     files = sorted(Path("samples").iterdir())
-    batches = [{name: array.astype(np.int32) for name, array in np.load(file).items()} for file in files]
+    return [{name: array.astype(np.int32) for name, array in np.load(file).items()} for file in files]
+
+
+def main():
+    batches = write_traffic()
     data = ("--samples", "samples", "--mask", "attention_mask")
     ours("inspect", *BERT, *PLANS["skipping"].split())  # It makes the proofs, which the builds then find.
     with ThreadPoolExecutor(len(PLANS)) as pool:
@@ -97,8 +76,6 @@ def main():
         for name, timer in timers.items():
             timer.gpu_milliseconds(2, 1)
             print_kernels(name, kernels_of(partial(timer.runner.gpu_milliseconds, 1)))
-    for name in ("padded", "skipping"):
-        report_load(paths[name], batches, times[name])
 
 
 if __name__ == "__main__":
