@@ -105,11 +105,8 @@ class Buffer:
     def download(self, shape: Shape, stream: Any) -> Array:
         """Queues the copy of the corner that has this shape. Wait for the stream before the array is read."""
         host = self._host_array(shape)
-        self.copy_to(Memory(host.ctypes.data, shape), stream)
+        self._copier.copy(Memory(host.ctypes.data, shape), Memory(self.address, self.shape), stream)
         return host
-
-    def copy_to(self, other: Memory, stream: Any) -> None:
-        self._copier.copy(other, Memory(self.address, self.shape), stream)
 
     def copy_from(self, other: Memory, stream: Any) -> None:
         """Queues the copy of a tensor on the GPU. Where it is smaller, the rest becomes zeros."""

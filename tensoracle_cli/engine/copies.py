@@ -40,10 +40,9 @@ class CornerCopier:
 
     def copy(self, target: Memory, source: Memory, stream: Any) -> None:
         cu = cuda.driver()
-        if target.shape == source.shape:
-            cuda.check(
-                cu.cuMemcpyAsync(target.address, source.address, math.prod(source.shape) * self._itemsize, stream)
-            )
+        if target.shape[1:] == source.shape[1:]:  # They share one run of bytes, which is the fastest to copy.
+            size = min(math.prod(target.shape), math.prod(source.shape)) * self._itemsize
+            cuda.check(cu.cuMemcpyAsync(target.address, source.address, size, stream))
             return
         for rows, copy in self._copies(target.shape, source.shape):
             copy.dstDevice = target.address + rows.target

@@ -1,7 +1,9 @@
 """PyTorch's and CuPy's CUDA tensors as a plan's inputs and outputs. Nothing here imports either for NumPy's arrays."""
 
+import math
 import sys
 from collections.abc import Mapping
+from contextlib import nullcontext
 from importlib import import_module, util
 from typing import Any
 
@@ -21,6 +23,19 @@ def is_on_gpu(value: Any) -> bool:
     if hasattr(value, "is_cuda"):
         return bool(value.is_cuda)
     return hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] in _CUDA_DEVICES
+
+
+class _Bytes:
+    """A buffer of ours, in the form in which either library reads another's memory."""
+
+    def __init__(self, memory: Memory, itemsize: int) -> None:
+        size = math.prod(memory.shape) * itemsize
+        self.__cuda_array_interface__ = {
+            "data": (memory.address, False),
+            "shape": (size,),
+            "typestr": "|u1",
+            "version": 2,
+        }
 
 
 class _Torch:
@@ -50,12 +65,15 @@ class _Torch:
             tensor.record_stream(self._other)
         return int(tensor.data_ptr())
 
-    def empty(self, shape: Shape, dtype: str) -> Any:
+    def copy_out(self, memory: Memory, shape: Shape, dtype: str) -> Any:
+        """By the library's kernel, since the driver's copy of spaced rows is several times slower."""
         torch = self._torch
-        if self._other is None:
-            return torch.empty(shape, dtype=getattr(torch, dtype), device=self._device)
-        with torch.cuda.stream(self._other):
-            return torch.empty(shape, dtype=getattr(torch, dtype), device=self._device)
+        with torch.cuda.stream(self._other) if self._other else nullcontext():
+            tensor = torch.empty(shape, dtype=getattr(torch, dtype), device=self._device)
+            if tensor.numel():
+                whole = torch.as_tensor(_Bytes(memory, tensor.itemsize), device=tensor.device)
+                tensor.copy_(whole.view(tensor.dtype).view(memory.shape)[tuple(map(slice, shape))])
+        return tensor
 
 
 class _CuPy:
@@ -76,9 +94,14 @@ class _CuPy:
     def address(self, tensor: Any) -> int:
         return int(tensor.data.ptr)
 
-    def empty(self, shape: Shape, dtype: str) -> Any:
-        with self._device, self._cupy.cuda.Stream.from_external(self):
-            return self._cupy.empty(shape, dtype)
+    def copy_out(self, memory: Memory, shape: Shape, dtype: str) -> Any:
+        cupy = self._cupy
+        with self._device, cupy.cuda.Stream.from_external(self):
+            tensor = cupy.empty(shape, dtype)
+            if tensor.size:
+                whole = cupy.asarray(_Bytes(memory, tensor.itemsize))
+                cupy.copyto(tensor, whole.view(dtype).reshape(memory.shape)[tuple(map(slice, shape))])
+        return tensor
 
 
 def run_on_tensors(runner: Runner, plan: LoadedPlan, inputs: Mapping[str, Any], stream: Any) -> dict[str, Any]:
@@ -90,15 +113,8 @@ def run_on_tensors(runner: Runner, plan: LoadedPlan, inputs: Mapping[str, Any], 
     tensors = {name: library.own(on_gpu[name]) for name in plan.served_io.inputs if name in on_gpu}
     for name, tensor in tensors.items():
         _require_fitting(plan, name, tuple(tensor.shape), *library.described(tensor))
-    outputs = {}
-
-    def allocate(name: str, shape: Shape) -> int:
-        outputs[name] = library.empty(shape, plan.io.outputs[name].dtype)
-        return library.address(outputs[name])
-
     memories = {name: Memory(library.address(tensor), tuple(tensor.shape)) for name, tensor in tensors.items()}
-    runner.run_on_device(memories, arrays, allocate, library.stream)
-    return outputs
+    return runner.run_on_device(memories, arrays, library.copy_out, library.stream)
 
 
 def _host_inputs(plan: LoadedPlan, inputs: Mapping[str, Any]) -> dict[str, Array]:

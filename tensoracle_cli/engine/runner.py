@@ -60,13 +60,13 @@ class Runner:
         self,
         inputs: Mapping[str, Memory],
         arrays: Mapping[str, Array],
-        allocate: Callable[[str, Shape], int],
+        copy_out: Callable[[Memory, Shape, str], Any],
         stream: int,
-    ) -> None:
+    ) -> dict[str, Any]:
         """Queue a run between what is on the caller's stream now and what comes next.
 
         The inputs have the plan's types and shapes. Those that the host reads may be in `arrays` instead.
-        `allocate` gives the address for an output of a shape.
+        `copy_out` queues on that stream a new tensor of a shape and type, from the corner of an output's buffer.
         """
         plan = self._open()
         cu = cuda.driver()
@@ -89,13 +89,14 @@ class Runner:
                         cu.cuMemcpyHtoDAsync(binding.buffers[name].address, array.ctypes.data, array.nbytes, used)
                     )
                 binding.context.launch(used)
-                cut = {
-                    name: plan.padding.cut_shape(name, binding.buffers[name].shape, shapes) for name in plan.io.outputs
-                }
-                outputs = {name: Memory(allocate(name, shape), shape) for name, shape in cut.items()}
-                self._order(stream, used)  # An allocator may lend memory that the caller's stream is still using.
-                for name, memory in outputs.items():
-                    binding.buffers[name].copy_to(memory, used)
+                self._order(used, stream)
+                used = stream
+                outputs = {}
+                for name, spec in plan.io.outputs.items():
+                    buffer = binding.buffers[name]
+                    shape = plan.padding.cut_shape(name, buffer.shape, shapes)
+                    outputs[name] = copy_out(Memory(buffer.address, buffer.shape), shape, spec.dtype)
+                return outputs
             finally:
                 cuda.check(cu.cuEventRecord(self._finished.handle, used))
                 self._order(used, stream)

@@ -3,6 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import onnx
 import pytest
 
 from helpers import inputs, outputs
@@ -93,6 +94,22 @@ def test_cupys_arrays_and_any_with_dlpack_give_cupys(cli):
             cupy.cuda.Device().synchronize()
             found = model.run(given, stream=stream)
             assert_near({name: each.get(stream) for name, each in found.items()}, expected)
+
+
+@pytest.mark.parametrize("library", ["torch", "cupy"])
+def test_scalar_and_boolean_outputs_outlive_the_next_call(cli, library):
+    module = pytest.importorskip(library)
+    nodes = "total = ReduceSum<keepdims=0>(x) sign = Greater(x, total)"
+    text = f"""<ir_version: 9, opset_import: ["": 18]>
+    g (float[2, 3] x) => (float total, bool[2, 3] sign) {{ {nodes} }}"""
+    onnx.save(onnx.parser.parse_model(text), "model.onnx")
+    cli("build", "model.onnx", "-o", "model.plan")
+    batches = [np.arange(6, dtype=np.float32).reshape(2, 3) + shift for shift in (-2, 1)]
+    with load("model.plan") as model:
+        given = [module.asarray(x, **({"device": "cuda"} if library == "torch" else {})) for x in batches]
+        for x, found in zip(batches, [model.run({"x": each}) for each in given], strict=True):
+            assert found["total"].tolist() == x.sum()
+            assert found["sign"].tolist() == (x > x.sum()).tolist()
 
 
 def test_a_wrong_type_shape_layout_or_device_is_a_clear_error(cli, torch):
