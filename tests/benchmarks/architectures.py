@@ -15,6 +15,7 @@ import time
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import torch
 
@@ -41,6 +42,7 @@ def build_plain(subject):
 def search(name, is_text):
     options = ["--samples", "samples", "--max-rel-l2", 0.05, "--effort", "thorough", "--device", "gpu"]
     options += ["--skip-padding", "attention_mask"] if is_text else []
+    options += ["-p", "int8row-fp16"] if name == "qwen3" else []  # Its other candidates would take many minutes.
     start = time.perf_counter()
     result = ours("optimize", "model.onnx", *options, "-o", "best")
     print(f"{name}: {result['chosen']['precision']}, after {time.perf_counter() - start:.0f} s")
@@ -52,6 +54,13 @@ def search(name, is_text):
         print(f"  {step['precision']} with {step['change']}: {gain}; {step['reason'] or 'kept'}")
     (row,) = ours(*shlex.split(result["gate"])[1:])["precisions"].values()
     print(f"  the gate: {row['reason'] or row['status']}", flush=True)
+
+
+def compiled_peer(subject):
+    """When it is compiled, ViT makes a mask of ones, with which PyTorch's attention would not be fused."""
+    torch.compiler.reset()
+    with mock.patch("transformers.models.vit.modeling_vit.create_bidirectional_mask", lambda **_: None):
+        return torch_models.compiled(subject)
 
 
 def time_all(subject, peer):
@@ -71,8 +80,7 @@ def measure(name):
     write_model(subject)
     search(name, "attention_mask" in subject.inputs)
     build_plain(subject)
-    torch.compiler.reset()
-    return time_all(subject, torch_models.compiled(subject))
+    return time_all(subject, compiled_peer(subject))
 
 
 def main(names):
