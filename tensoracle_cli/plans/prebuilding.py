@@ -8,11 +8,13 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Self
 
 import numpy as np
+from threadpoolctl import ThreadpoolController
 
 from tensoracle_cli.arrays import Array
 from tensoracle_cli.engine import cuda
@@ -40,6 +42,15 @@ def most_builders(model: LoadedModel, weight_bytes: int) -> int:
     return min(3 * (os.cpu_count() or 1) // 4, by_host, by_gpu)
 
 
+@contextmanager
+def leaving_cores_to(builders: int) -> Iterator[None]:
+    """Keep NumPy's products to the other cores. Their threads wait for each other, and so crawl on cores they share."""
+    libraries = ThreadpoolController().select(user_api="blas")
+    spare = max(1, (os.cpu_count() or 1) - builders)
+    with libraries.limit(limits=min([spare, *(each["num_threads"] for each in libraries.info())])):
+        yield
+
+
 class Prebuilder:
     def __init__(self, model: LoadedModel, plans: PlanCache, folder: Path, builders: int) -> None:
         """It keeps its files in `folder`. With no builders it does nothing."""
@@ -58,7 +69,7 @@ class Prebuilder:
 
     def submit(self, name: str, config: BuildConfig, batches: Iterable[Mapping[str, Array]]) -> bool:
         """Have a plan built and run on these batches, unless one of this name is under way. False if none will be."""
-        if name in self._running or name in self._queued:
+        if self.is_building(name):
             return True
         source = self._model.source
         request = request_for(source, self._model.target, config, self._model.samples)
@@ -94,6 +105,10 @@ class Prebuilder:
                 self._poll()
         finally:
             report("building side by side", total, total)
+
+    def is_building(self, name: str) -> bool:
+        self._poll()
+        return name in self._running or name in self._queued
 
     @property
     def is_idle(self) -> bool:

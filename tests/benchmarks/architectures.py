@@ -3,7 +3,8 @@
 python tests/benchmarks/architectures.py [MODEL...]
 
 Shapes are static, and the text models may skip padding. Plain TensorRT builds the export of the `.half()` model as it
-is written. The models are taken in turn, since a search needs the GPU to itself.
+is written. Only the int8 formats are searched, to save time. The models are taken in turn, since a search needs the
+GPU to itself.
 """
 
 import os
@@ -42,7 +43,8 @@ def build_plain(subject):
 def search(name, is_text):
     options = ["--samples", "samples", "--max-rel-l2", 0.05, "--effort", "thorough", "--device", "gpu"]
     options += ["--skip-padding", "attention_mask"] if is_text else []
-    options += ["-p", "int8row-fp16"] if name == "qwen3" else []  # Its other candidates would take many minutes.
+    options += ["-p", "int8row-fp16"]
+    options += ["-p", "int8-fp16"] if name != "qwen3" else []  # It would need minutes of widening there.
     start = time.perf_counter()
     result = ours("optimize", "model.onnx", *options, "-o", "best")
     print(f"{name}: {result['chosen']['precision']}, after {time.perf_counter() - start:.0f} s")
