@@ -307,7 +307,7 @@ def open_reference(
 ) -> Fp32Reference:
     """A narrow ONNX file is its own reference, unless `widens` is set, or one of the precisions `asked` widens it."""
     source, config = setup
-    model = LoadedModel(source, source.target(), samples)
+    model = LoadedModel(source, source.target(), samples, backend)
     if widens:
         config = replace(config, widen=model.widens(config.at(FP32)))
     is_widened = widens or any(model.widens(config.at(precision)) for precision in asked)

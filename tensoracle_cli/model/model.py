@@ -20,6 +20,7 @@ from tensoracle_cli.model.proofs.padding import proved_padding
 from tensoracle_cli.model.proofs.skipping import proved_skipping
 from tensoracle_cli.model.shapes import Shapes, require_shape_inputs
 from tensoracle_cli.model.variant import Variant, make_variant
+from tensoracle_cli.oracle.backend import CPU, Backend
 from tensoracle_cli.quantization import audit
 from tensoracle_cli.quantization.formats import PASS_DEFAULT
 from tensoracle_cli.quantization.scales import Scales
@@ -33,11 +34,12 @@ from tensoracle_cli.tensors.weights import Weights
 
 
 class LoadedModel:
-    def __init__(self, source: Source, target: Target, samples: Samples) -> None:
-        """The samples give the shapes that nothing else does."""
+    def __init__(self, source: Source, target: Target, samples: Samples, backend: Backend = CPU) -> None:
+        """The samples give the shapes that nothing else does. What padding may do is proved on `backend`."""
         self.source = source
         self.target = target
         self.samples = samples
+        self._backend = backend
         # What each file held before it was read: a plan must never be stored under the digests of later ones.
         self.file_digests: dict[Path, str] = {}
         self._stored: dict[tuple[Path, ...], Weights] = {}
@@ -62,11 +64,11 @@ class LoadedModel:
         """What the runner may do to a batch."""
         if shapes.unknown or not (shapes.padded or mask):
             return Padding()
-        padding = proved_padding(definition.fp32_graph, shapes, values, definition.proofs)
-        return replace(
-            padding,
-            skipping=proved_skipping(definition.fp32_graph, mask, shapes, values, definition.proofs) if mask else None,
-        )
+        graph = definition.fp32_graph
+        padding = proved_padding(graph, shapes, values, definition.proofs, self._backend)
+        if not mask:
+            return padding
+        return replace(padding, skipping=proved_skipping(graph, mask, shapes, values, definition.proofs, self._backend))
 
     def offered(self) -> tuple[AnyPrecision, ...]:
         """The precisions to try where the user names none."""

@@ -8,13 +8,11 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Self
 
 import numpy as np
-from threadpoolctl import ThreadpoolController
 
 from tensoracle_cli.arrays import Array
 from tensoracle_cli.engine import cuda
@@ -40,15 +38,6 @@ def most_builders(model: LoadedModel, weight_bytes: int) -> int:
     by_host = memory_estimate.memory_bytes() // 2 // (memory_estimate.COPIES_IN_A_BUILD * weight_bytes + _PROCESS_BYTES)
     by_gpu = cuda.free_bytes(model.target.gpu) // 2 // (weight_bytes + _PROCESS_BYTES)
     return min(3 * (os.cpu_count() or 1) // 4, by_host, by_gpu)
-
-
-@contextmanager
-def leaving_cores_to(builders: int) -> Iterator[None]:
-    """Keep NumPy's products to the other cores. Their threads wait for each other, and so crawl on cores they share."""
-    libraries = ThreadpoolController().select(user_api="blas")
-    spare = max(1, (os.cpu_count() or 1) - builders)
-    with libraries.limit(limits=min([spare, *(each["num_threads"] for each in libraries.info())])):
-        yield
 
 
 class Prebuilder:

@@ -1,7 +1,7 @@
 """The order of `optimize`'s work: every candidate as it is, then fitting, then widening, and only what could win."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, nullcontext
+from contextlib import ExitStack, closing, contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -12,7 +12,7 @@ from tensoracle_cli.evaluation.judging import is_skippable
 from tensoracle_cli.ir.precision import FP16, FP32, AnyPrecision, Format, Precision
 from tensoracle_cli.metrics.limits import Limits
 from tensoracle_cli.model.memory_estimate import weight_bytes
-from tensoracle_cli.plans.prebuilding import Prebuilder, leaving_cores_to, most_builders
+from tensoracle_cli.plans.prebuilding import Prebuilder, most_builders
 from tensoracle_cli.process import progress
 from tensoracle_cli.process.time_limit import TimeLimit
 from tensoracle_cli.quantization.formats import FORMATS
@@ -57,8 +57,8 @@ class CandidateSearch:
         self._tuning = tuning
         self.untuned_fp16: Candidate | None = None  # Gains are stated against it.
         self._speed: SpeedSearch | None = None
-        self._builders = most_builders(fp32.model, weight_bytes(fp32.graph)) if self._on_gpu else 0
-        self._prebuilder = Prebuilder(fp32.model, fp32.plans, folder / "builds", self._builders)
+        builders = most_builders(fp32.model, weight_bytes(fp32.graph)) if self._on_gpu else 0
+        self._prebuilder = Prebuilder(fp32.model, fp32.plans, folder / "builds", builders)
 
     @property
     def candidates(self) -> list[Candidate]:
@@ -71,9 +71,8 @@ class CandidateSearch:
     def run(self, time_limit: TimeLimit) -> Candidate | None:
         """Give the best candidate. Each of the others is left with the reason why it lost."""
         self._has_deadline = time_limit.has_deadline
-        needs_the_cores = self._fp32.backend.kind == "cpu"
         with closing(self._examiner):
-            with self._prebuilder, nullcontext() if needs_the_cores else leaving_cores_to(self._builders):
+            with self._prebuilder:
                 self._search(time_limit)
             return self._choice()
 

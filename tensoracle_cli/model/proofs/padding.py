@@ -13,6 +13,7 @@ from tensoracle_cli.errors import InputError
 from tensoracle_cli.ir.graph import Graph
 from tensoracle_cli.model.proofs.probes import Proofs, agree, float_ranges, probe_inputs, small_shapes
 from tensoracle_cli.model.shapes import Shapes, axis_name
+from tensoracle_cli.oracle.backend import Backend
 from tensoracle_cli.oracle.evaluate import Oracle
 from tensoracle_cli.process import progress
 
@@ -24,7 +25,9 @@ class _Probe(NamedTuple):
     padded: Mapping[str, Array]
 
 
-def proved_padding(graph: Graph, shapes: Shapes, values: Mapping[str, ValueRange], proofs: Proofs) -> Padding:
+def proved_padding(
+    graph: Graph, shapes: Shapes, values: Mapping[str, ValueRange], proofs: Proofs, backend: Backend
+) -> Padding:
     """Raises where padding would change an output."""
     by_axis: dict[str, list[Place]] = {}
     for place in shapes.padded:
@@ -38,7 +41,7 @@ def proved_padding(graph: Graph, shapes: Shapes, values: Mapping[str, ValueRange
             trials = [(1, targets[0]), (targets[0] - 1, targets[0]), (targets[-1] // 2, targets[-1])]
             sizes = [[_with_size(small, places, size) for size in trial] for trial in trials]
             cut = proofs.find(
-                [places, sizes, str(values)], partial(_proved_cuts, graph, axis, places[0], sizes, values)
+                [places, sizes, str(values)], partial(_proved_cuts, graph, axis, places[0], sizes, values, backend)
             )
             outputs |= dict.fromkeys(map(tuple, cut), places[0])
     return Padding(shapes.padded, outputs, names=[axis_name(graph, place) for place in shapes.padded])
@@ -57,9 +60,10 @@ def _proved_cuts(
     place: Place,
     sizes: Sequence[Sequence[Mapping[str, Shape]]],
     values: Mapping[str, ValueRange],
+    backend: Backend,
 ) -> list[Place]:
     """The outputs' axes that follow the padded one. `sizes` has each probe's shapes, before and after padding."""
-    oracle = Oracle(graph)
+    oracle = Oracle(graph, backend=backend)
     name, at = place
     probes = []
     refusals = []

@@ -12,6 +12,7 @@ from tensoracle_cli.ir.graph import Graph
 from tensoracle_cli.ir.skipping import Skipping
 from tensoracle_cli.model.proofs.probes import Proofs, agree, float_ranges, probe_inputs, small_shapes
 from tensoracle_cli.model.shapes import Shapes
+from tensoracle_cli.oracle.backend import Backend
 from tensoracle_cli.oracle.evaluate import Oracle
 from tensoracle_cli.passes.skipped_padding import RowWiseLayers, skip_padding
 from tensoracle_cli.process import progress
@@ -23,16 +24,19 @@ Batch = Mapping[str, Array]
 
 
 def proved_skipping(
-    graph: Graph, mask: str, shapes: Shapes, values: Mapping[str, ValueRange], proofs: Proofs
+    graph: Graph, mask: str, shapes: Shapes, values: Mapping[str, ValueRange], proofs: Proofs, backend: Backend
 ) -> Skipping:
     """Raises where skipping would change an output, or would skip nothing."""
     longer = small_shapes(graph, shapes.profile, _LENGTH)
     fewer = small_shapes(graph, shapes.profile, _ROWS)
     sizes = {name: fewer[name][:1] + shape[1:] for name, shape in longer.items()}
-    return Skipping(**proofs.find([mask, sizes, str(values)], lambda: asdict(_proved(graph, mask, sizes, values))))
+    found = proofs.find([mask, sizes, str(values)], lambda: asdict(_proved(graph, mask, sizes, values, backend)))
+    return Skipping(**found)
 
 
-def _proved(graph: Graph, mask: str, sizes: Mapping[str, Shape], values: Mapping[str, ValueRange]) -> Skipping:
+def _proved(
+    graph: Graph, mask: str, sizes: Mapping[str, Shape], values: Mapping[str, ValueRange], backend: Backend
+) -> Skipping:
     layers = RowWiseLayers(graph, mask)
     if not layers.in_regions():
         raise InputError(
@@ -41,10 +45,11 @@ def _proved(graph: Graph, mask: str, sizes: Mapping[str, Shape], values: Mapping
         )
     skipping = Skipping(mask, [name for name, tensor in graph.outputs.items() if layers.leading[tensor] == 2])
     with progress.step(f"proving that the padding of {mask} may be skipped"):
-        oracle = Oracle(graph)
+        oracle = Oracle(graph, backend=backend)
         probes = [(batch, oracle.run(batch)) for batch in _batches(graph, mask, sizes, values)]
         for each in (skipping, replace(skipping, reads_first=True)):
-            if not (changed := _changed_output(Oracle(skip_padding(graph, each), kept=oracle.kept), probes)):
+            skipping_oracle = Oracle(skip_padding(graph, each), backend=backend, kept=oracle.kept)
+            if not (changed := _changed_output(skipping_oracle, probes)):
                 return each
     raise InputError(
         f"--skip-padding {mask} would change the output {changed!r}, which depends on the positions of padding",

@@ -56,6 +56,9 @@ def _floor_divide(a: Array, b: Array) -> Array:
 def _power(a: Array, b: Array) -> Array:
     if b.size == 1 and b.item() == 2:
         return a * a
+    if b.size == 1 and b.item() == 3 and a.dtype == np.float32:  # As in GELU. NumPy's power is slow on negative bases.
+        wide = a.astype(np.float64)
+        return (wide * wide * wide).astype(np.float32)
     return np.power(a, b) if a.dtype.kind == "f" or b.min(initial=0) >= 0 else np.float_power(a, b)
 
 

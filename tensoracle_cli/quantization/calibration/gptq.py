@@ -1,8 +1,10 @@
 """Rounding weights so that their errors cancel on the data: GPTQ (Frantar and others, 2022)."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from tensoracle_cli.arrays import Array, beside, carrier, is_on_gpu, namespace, on_host
 from tensoracle_cli.ir.grids import over_blocks, row_runs
@@ -54,11 +56,13 @@ def factored(hessian: Array) -> tuple[Array, Array]:
     """
     order = beside(hessian, np.argsort(-on_host(np.diag(hessian)), kind="stable"))
     _permute(hessian, order)
-    for stop in range(len(order), 0, -_FACTORED_AT_ONCE):
-        some = slice(max(0, stop - _FACTORED_AT_ONCE), stop)  # These rows of U^T.
-        rows = hessian[some, :stop] - hessian[stop:, some].T @ hessian[stop:, :stop]
-        upper = np.linalg.cholesky(on_host(rows[:, some])[::-1, ::-1].astype(np.float64))[::-1, ::-1]
-        hessian[some, :stop] = beside(rows, np.linalg.inv(upper).astype(np.float32)) @ rows
+    # A GPU leaves the host only small blocks. Threads gain nothing on those, and on busy cores take ten times as long.
+    with threadpool_limits(1, "blas") if is_on_gpu(hessian) else nullcontext():
+        for stop in range(len(order), 0, -_FACTORED_AT_ONCE):
+            some = slice(max(0, stop - _FACTORED_AT_ONCE), stop)  # These rows of U^T.
+            rows = hessian[some, :stop] - hessian[stop:, some].T @ hessian[stop:, :stop]
+            upper = np.linalg.cholesky(on_host(rows[:, some])[::-1, ::-1].astype(np.float64))[::-1, ::-1]
+            hessian[some, :stop] = beside(rows, np.linalg.inv(upper).astype(np.float32)) @ rows
     hessian /= np.diag(hessian).copy()[:, None]
     return order, hessian
 
