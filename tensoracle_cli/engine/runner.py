@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -25,16 +26,20 @@ _REMEMBERED_SHAPES = 256
 
 
 class Runner:
-    def __init__(self, plan: LoadedPlan, *, capture_graphs: bool = True) -> None:
+    def __init__(self, plan: LoadedPlan, *, capture_graphs: bool = True, kept_shapes: int = 0) -> None:
+        """In a profile that has a range, the first `kept_shapes` shapes each get a context of their own."""
         self._plan: LoadedPlan | None = plan
+        self._kept_shapes = kept_shapes
         self._captures = capture_graphs and not plan.on_host
         self._stream = cuda.stream(plan.context)
         self._event = cuda.ordering_event(plan.context)
         self._finished = cuda.ordering_event(plan.context)  # The end of the last run on a caller's stream.
         self.lock = threading.RLock()
-        # The profiles take turns on one stream, so they need only one scratch memory.
+        # The contexts take turns, so they need only one scratch memory.
+        has_range = any(shape.min != shape.max for shape in plan.profile.values())
+        has_several = len(plan.profiles) > 1 or (has_range and kept_shapes > 0)
         size = plan.engine.device_memory_size_v2
-        self._scratch = cuda.device_memory(plan.context, size) if plan.profiles[1:] else None
+        self._scratch = cuda.device_memory(plan.context, size) if has_several else None
         self._state: dict[str, int] = {}
         self._bindings: dict[int, Binding] = {}
         self._choices: dict[object, tuple[int, dict[str, Shape]]] = {}  # A batch's profile and padded shapes.
@@ -193,8 +198,8 @@ class Runner:
 
     def _binding(self, plan: LoadedPlan, profile: int) -> Binding:
         if profile not in self._bindings:
-            context = ProfileContext(plan, profile, captures=self._captures, scratch=self._scratch)
-            self._bindings[profile] = Binding(plan, context, self._state)
+            new_context = partial(ProfileContext, plan, profile, captures=self._captures, scratch=self._scratch)
+            self._bindings[profile] = Binding(plan, new_context, self._state, self._kept_shapes)
         return self._bindings[profile]
 
     def _last_context(self) -> ProfileContext:

@@ -78,5 +78,7 @@ class StepRunner(Runner):
         self._cache.close()
 
 
-def runner_for(plan: LoadedPlan, *, capture_graphs: bool = True) -> Runner:
-    return (StepRunner if plan.cache_positions else Runner)(plan, capture_graphs=capture_graphs)
+def runner_for(plan: LoadedPlan, *, capture_graphs: bool = True, kept_shapes: int = 0) -> Runner:
+    if plan.cache_positions:
+        return StepRunner(plan, capture_graphs=capture_graphs)
+    return Runner(plan, capture_graphs=capture_graphs, kept_shapes=kept_shapes)

@@ -227,7 +227,28 @@ class CandidateSearch:
         fitted = candidate.with_scales(base, scales)
         if self._on_gpu:
             self._prebuild_profiles(fitted)
+            if self._passes_with_profiles(fitted, candidate):
+                return
         self._consider(fitted)
+
+    def _passes_with_profiles(self, fitted: Candidate, rough: Candidate) -> bool:
+        """Whether it is faster with fixed sizes, and is confirmed so. That form then takes the candidate's place.
+
+        Its plan for a range is then spared being timed and confirmed, which compiles kernels for each sample's shape.
+        The rough plan is timed for it, as scales cost no speed.
+        """
+        if not (self._profiles and rough.gpu_ms and self._may_overtake_at_once(rough)):
+            return False
+        self._examiner.judge(fitted)
+        if not fitted.passed:
+            return False
+        speed = SpeedSearch(self._examiner, self._prebuilder, rough)
+        speed.try_profiles(self._profiles, [fitted])
+        if speed.best is rough:
+            return False
+        self._speed = speed
+        self._candidates[fitted.precision] = speed.best
+        return True
 
     def _is_hopeless(self, candidate: Candidate) -> bool:
         """Whether it is too far out for fitting and widening together. If so, it is dropped."""
@@ -387,12 +408,17 @@ class CandidateSearch:
         best = self._best()
         if not (self._on_gpu and best and best.is_confirmed):
             return
-        self._speed = SpeedSearch(self._examiner, self._prebuilder, best)
         passed = sorted(
             (each for each in self.candidates if each.passed and each.gpu_ms), key=lambda each: each.gpu_ms or 0
         )
-        rivals = [each for each in passed if each.precision == FP16]
-        self._speed.try_profiles(self._profiles, [*rivals, *passed[:2]] if self._tuning.is_thorough else rivals)
+        # Static shapes gain more at one precision than at another, so the best's rivals get them too.
+        bases = [best, *(each for each in passed if each.precision == FP16)]
+        bases += passed[:2] if self._tuning.is_thorough else []
+        if self._speed and self._speed.best is best:  # It has had its profiles.
+            bases = [each for each in bases if each is not best]
+        else:
+            self._speed = SpeedSearch(self._examiner, self._prebuilder, best)
+        self._speed.try_profiles(self._profiles, bases)
         if self._tuning.is_thorough:
             self._speed.try_lowerings()
 

@@ -39,14 +39,13 @@ class Trial:
 
 class SpeedSearch:
     def __init__(self, examiner: Examiner, prebuilder: Prebuilder, best: Candidate) -> None:
-        self.best = best  # It is always confirmed.
+        self.best = best  # Only a faster one that has been confirmed takes its place.
         self.trials: list[Trial] = []
         self._examiner = examiner
         self._prebuilder = prebuilder
 
-    def try_profiles(self, changes: Sequence[Change], rivals: Sequence[Candidate]) -> None:
-        """Static shapes gain more at one precision than at another, so the best's rivals get them too."""
-        self._keep_the_fastest(self._faster(profile_trials([self.best, *rivals], changes)))
+    def try_profiles(self, changes: Sequence[Change], bases: Sequence[Candidate]) -> None:
+        self._keep_the_fastest(self._faster(profile_trials(bases, changes)))
 
     def try_lowerings(self) -> None:
         """Each change is timed alone. Those that gain are then timed together."""

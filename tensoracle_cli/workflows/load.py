@@ -28,6 +28,8 @@ from tensoracle_cli.samples.raw.preparing import Preparer
 from tensoracle_cli.samples.raw.prompts import PromptEncoder
 from tensoracle_cli.sources.source import Source
 
+_KEPT_SHAPES = 32  # In each range. Each has a context, which takes some of the GPU's memory.
+
 
 def load(path: str | os.PathLike[str], *, device: str = "gpu") -> "DeployedModel":
     """Open a folder that `optimize` wrote, or a plan. `device="cpu"` is the oracle, and is never a fallback."""
@@ -54,7 +56,7 @@ class DeployedModel:
             if device == "cpu":
                 raise plan_files.no_oracle_for_a_plan()
             loaded = load_plan(plan.content, plan_files.target_for(plan, Source(path)), None, manifest=plan.manifest)
-            self._gpu = runner_for(loaded), loaded
+            self._gpu = runner_for(loaded, kept_shapes=_KEPT_SHAPES), loaded
             manifest = plan.manifest
             io = loaded.served_io
             self._profile = loaded.served

@@ -63,6 +63,17 @@ def test_cuda_tensors_are_ordered_on_side_streams_and_from_four_threads(cli, tor
             assert_near({name: each.cpu().numpy() for name, each in found.items()}, expected)
 
 
+def test_shapes_with_a_context_of_their_own_and_those_that_share_one_may_come_in_any_order(cli, monkeypatch):
+    monkeypatch.setattr("tensoracle_cli.workflows.load._KEPT_SHAPES", 2)
+    cli("example", "bert", ".")
+    cli("build", *BERT, "-o", "model.plan")
+    batches = [batch_of(np.ones(shape, int)) for shape in ((1, 3), (2, 5), (3, 9), (4, 16))]  # The buffers grow.
+    expected = [outputs(cli, *BERT, *inputs(**batch), "--device", "cpu") for batch in batches]
+    with load("model.plan") as model:
+        for index in (0, 0, 0, 1, 0, 2, 3, *np.random.default_rng(0).integers(0, 4, 40)):
+            assert_near(model.run(batches[index]), expected[index])
+
+
 def test_the_mask_of_a_plan_that_skips_padding_may_stay_on_the_host_and_the_call_does_not_wait(cli, torch):
     cases = built(cli, "skipping")
     with load("model.plan") as model:
