@@ -73,16 +73,19 @@ def test_ci_runs_the_readmes_test_command():
 
 @needs_hub
 @pytest.mark.models
-def test_the_tutorial_ends_in_a_tuned_plan(cli):
+def test_the_tutorial_ends_in_a_gated_plan_and_at_length_in_a_tuned_one(cli, long):
     checkpoint("sentence-transformers/all-MiniLM-L6-v2")
     for name in ("recipes", "tests"):
         Path(name).symlink_to(ROOT / name)
-    optimize, make_sentences, *rest = blocks("docs/tutorial.md", "sh")
+    optimize, make_sentences, gate, *by_hand = blocks("docs/tutorial.md", "sh")
     assert blocks("README.md", "sh")[0] == optimize
-    shell(make_sentences, optimize, *rest)
+    shell(make_sentences, optimize, gate)
     assert json.loads(Path("best/model.plan.json").read_text())["precision"] == "int8row-fp16"
     assert on_the_oracle("docs/tutorial.md") == "0.6\n"
     assert on_the_oracle("docs/deploy.md") == ""
+    if not long:
+        return
+    shell(*by_hand)
     assert json.loads(Path("minilm.plan.json").read_text())["precision"] == "int8"
     tuned = (
         "check",
@@ -144,7 +147,9 @@ def test_the_recipe_on_the_page_about_generation_attends_through_its_cache(cli):
 
 
 @pytest.mark.models
-def test_the_ci_page_gates_a_classifiers_labels(cli):
+def test_the_ci_page_gates_a_classifiers_labels(cli, long):
+    if not long:
+        pytest.skip("it checks DistilBERT five times; use --long")
     checkpoint("distilbert/distilbert-base-uncased-finetuned-sst-2-english")
     for name in ("recipes", "tests"):
         Path(name).symlink_to(ROOT / name)

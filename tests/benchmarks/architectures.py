@@ -1,6 +1,6 @@
 """What `optimize --effort thorough` makes of six architectures, beside torch.compile and plain TensorRT in fp16:
 
-python tests/benchmarks/architectures.py [MODEL...]
+python tests/benchmarks/architectures.py [MODEL...] [--wait FILE]
 
 Shapes are static, and the text models may skip padding. Plain TensorRT builds the export of the `.half()` model as it
 is written. Only the int8 formats are searched, to save time. The models are taken in turn, since a search needs the
@@ -15,6 +15,7 @@ import tempfile
 import time
 from contextlib import ExitStack
 from functools import partial
+from itertools import takewhile
 from pathlib import Path
 from unittest import mock
 
@@ -22,7 +23,7 @@ import torch
 
 import torch_models
 import unseen_models
-from engines import in_turns, kernels_of, ours, print_kernels, timer_of
+from engines import in_turns, kernels_of, ours, print_kernels, timer_of, wait_for_turn
 
 SAMPLES = 6
 RUNS = 20
@@ -70,6 +71,7 @@ def time_all(subject, peer):
     with ExitStack() as stack:
         paths = {"ours": Path("best/model.plan"), "plain": Path("plain.plan")}
         timers = {title: timer_of(path, [subject.inputs], stack) for title, path in paths.items()}
+        wait_for_turn()
         times = in_turns(timers, partial(peer, RUNS))
         print("  " + ", ".join(f"{title} {milliseconds:.3f} ms" for title, milliseconds in times.items()))
         print_kernels("the peer", kernels_of(partial(peer, 1)))
@@ -99,6 +101,7 @@ def main(names):
 
 
 if __name__ == "__main__":
-    if not unseen_models.MODELS.keys() >= set(sys.argv[1:]):
+    asked = list(takewhile(lambda each: each != "--wait", sys.argv[1:]))
+    if not unseen_models.MODELS.keys() >= set(asked):
         sys.exit(f"the models are: {', '.join(unseen_models.MODELS)}")
-    main(sys.argv[1:] or list(unseen_models.MODELS))
+    main(asked or list(unseen_models.MODELS))

@@ -46,13 +46,18 @@ def optimize():
     optimized("again, with another limit", "--min-row-cosine", 0.995)
 
 
-def optimize_for_speed():
-    """Each effort starts with an empty cache."""
+def optimize_for_speed(effort):
     write_bert()
-    for effort in ("quick", "thorough"):
-        os.environ["TENSORACLE_CACHE_DIR"] = os.path.abspath(effort)
-        options = ("--pad", "length", "--skip-padding", "attention_mask", "--effort", effort)
-        optimized(f"optimize, BERT-base, {effort}", "--min-row-cosine", 0.99, *options)
+    options = ("--pad", "length", "--skip-padding", "attention_mask", "--effort", effort)
+    optimized(f"optimize, BERT-base, {effort}", "--min-row-cosine", 0.99, *options)
+
+
+def quick():
+    optimize_for_speed("quick")
+
+
+def thorough():
+    optimize_for_speed("thorough")
 
 
 def optimize_on_cpu_oracle():
@@ -101,7 +106,7 @@ def fit_7b():
 
 if __name__ == "__main__":
     known = {
-        each.__name__: each for each in (optimize, optimize_for_speed, optimize_on_cpu_oracle, oracle, fit_1b, fit_7b)
+        each.__name__: each for each in (optimize, quick, thorough, optimize_on_cpu_oracle, oracle, fit_1b, fit_7b)
     }
     names = list(takewhile(lambda each: each != "--wait", sys.argv[1:]))
     if not known.keys() >= set(names):

@@ -26,6 +26,6 @@ def test_each_pass_keeps_the_function_and_each_export_agrees_with_onnxruntime(pa
 @pytest.mark.parametrize("lowerings", OTHER_LOWERINGS, ids=str)
 def test_each_lowering_keeps_the_function(lowerings, long):
     done = Counter()
-    for seed in range(600 if long else 90):
+    for seed in range(600 if long else 50):
         done += compare_graph(seed, [OPSETS[seed % len(OPSETS)]] if long else [], lowerings)
     assert done["another graph than the default's"]

@@ -39,7 +39,9 @@ def test_fp32_matches_the_models_own_implementation(cli, name):
 
 @pytest.mark.models
 @pytest.mark.parametrize("name", MODELS)
-def test_every_precision_gives_finite_outputs_from_narrow_arithmetic(cli, name):
+def test_every_precision_gives_finite_outputs_from_narrow_arithmetic(cli, long, name):
+    if name == "smollm2" and not long:
+        pytest.skip("it is the largest; use --long")
     data = DATA / f"{name}-inputs.npz"
     cli("calibrate", *source_of(name), "--input", data, "-o", "scales.safetensors")
     rows = cli("check", *source_of(name), "scales.safetensors", "--input", data, "--min-cosine", 0.85, "--json").json[
