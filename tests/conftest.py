@@ -32,6 +32,12 @@ def long(request):
     return request.config.getoption("--long")
 
 
+@pytest.fixture
+def only_long(long):
+    if not long:
+        pytest.skip("it is slow; use --long")
+
+
 @pytest.fixture(autouse=True)
 def workspace(request, tmp_path, monkeypatch):
     """Each test has its own folder and cache. Only the tests marked `gpu` see a GPU."""

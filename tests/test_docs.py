@@ -46,9 +46,7 @@ def test_each_page_opens_with_a_command_that_works(page):
 @needs_hub
 @pytest.mark.models
 @pytest.mark.parametrize("page", ["models", "samples"])
-def test_the_pages_on_hub_models_open_with_a_command_that_works(page, long):
-    if not long:
-        pytest.skip("each exports a model; use --long")
+def test_the_pages_on_hub_models_open_with_a_command_that_works(page, only_long):
     assert "embedding" in shell(blocks(f"docs/{page}.md", "sh")[0])
 
 
@@ -106,9 +104,7 @@ def test_the_tutorial_ends_in_a_gated_plan_and_at_length_in_a_tuned_one(cli, lon
 
 @needs_hub
 @pytest.mark.models
-def test_the_jetson_guide_ends_in_a_file_for_its_tensorrt(long):
-    if not long:
-        pytest.skip("it fits ResNet-50; use --long")
+def test_the_jetson_guide_ends_in_a_file_for_its_tensorrt(only_long):
     photographs = pytest.importorskip("skimage.data")
     from PIL import Image
 
@@ -123,9 +119,7 @@ def test_the_jetson_guide_ends_in_a_file_for_its_tensorrt(long):
 
 @needs_hub
 @pytest.mark.models
-def test_the_language_model_guide_ends_in_an_answer(long):
-    if not long:
-        pytest.skip("it optimizes SmolLM2; use --long")
+def test_the_language_model_guide_ends_in_an_answer(only_long):
     shell(*blocks("docs/language-model.md", "sh"))
     assert json.loads(Path("best/model.plan.json").read_text())["precision"] == "int8row-fp16"
     assert "graphics" in on_the_oracle("docs/language-model.md").lower()
@@ -147,9 +141,7 @@ def test_the_recipe_on_the_page_about_generation_attends_through_its_cache(cli):
 
 
 @pytest.mark.models
-def test_the_ci_page_gates_a_classifiers_labels(cli, long):
-    if not long:
-        pytest.skip("it checks DistilBERT five times; use --long")
+def test_the_ci_page_gates_a_classifiers_labels(cli, only_long):
     checkpoint("distilbert/distilbert-base-uncased-finetuned-sst-2-english")
     for name in ("recipes", "tests"):
         Path(name).symlink_to(ROOT / name)

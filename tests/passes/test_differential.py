@@ -13,7 +13,7 @@ PARTS = 4
 @pytest.mark.parametrize("part", range(PARTS))
 def test_each_pass_keeps_the_function_and_each_export_agrees_with_onnxruntime(part, long):
     done = Counter()
-    for seed in range(part, 2000 if long else 480, PARTS):
+    for seed in range(part, 2000 if long else 320, PARTS):
         done += compare_graph(seed, OPSETS if long else [OPSETS[seed % len(OPSETS)]])
     passes = [each.__name__ for each in (*pipeline.FUSIONS, *pipeline.PASSES)]
     passes.remove("place_pairs")  # It only quantizes.

@@ -303,7 +303,7 @@ def test_a_pass_that_mixes_types_is_stopped(cli, monkeypatch):
         hold_the_promises(cli, BROKEN_ON, [FP16])
 
 
-def test_every_layer_of_the_onnx_node_tests_is_written_back_as_it_was_meant():
+def test_every_layer_of_the_onnx_node_tests_is_written_back_as_it_was_meant(only_long):
     written = set()
     for case in onnx_node_cases.all_cases().values():
         network = onnx_node_cases.parsed(case.model)

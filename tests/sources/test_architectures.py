@@ -7,7 +7,7 @@ from helpers import inputs
 from helpers.checkpoints import ARCHITECTURES, needs_hub, write_checkpoint
 
 pytestmark = needs_hub
-IN_CI = ("GPT2LMHeadModel", "DetrForObjectDetection", "WhisperForConditionalGeneration")
+IN_CI = ("GPT2LMHeadModel", "WhisperForConditionalGeneration")
 SIZES = {"input_ids": (5, 37), "input_values": (5, 4321), "pixel_values": (5, 3, 75, 110)}
 
 

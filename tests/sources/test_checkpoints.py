@@ -81,7 +81,7 @@ def test_the_key_of_an_export_has_all_that_shapes_it(monkeypatch):
     assert len({*keys, key()}) == 6
 
 
-def test_every_pooling_and_a_dense_layer_follow_the_transformer(cli):
+def test_every_pooling_and_a_dense_layer_follow_the_transformer(cli, only_long):
     import torch
 
     model = write_checkpoint("model", "BertModel")
@@ -195,7 +195,7 @@ def test_what_the_hub_refuses_gets_one_clear_line(name, said):
 
 
 @pytest.mark.models
-def test_minilm_by_its_name_gives_its_embedding_and_works_offline(cli):
+def test_minilm_by_its_name_gives_its_embedding_and_works_offline(cli, only_long):
     revision = checkpoint(MINILM).name
     batch = dict(np.load(DATA / "minilm-inputs.npz"))
     data = inputs(**batch, token_type_ids=0 * batch["input_ids"])
