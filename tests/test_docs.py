@@ -71,19 +71,23 @@ def test_ci_runs_the_readmes_test_command():
 
 @needs_hub
 @pytest.mark.models
-def test_the_tutorial_ends_in_a_gated_plan_and_at_length_in_a_tuned_one(cli, long):
+def test_the_tutorial_ends_in_a_gated_plan():
     checkpoint("sentence-transformers/all-MiniLM-L6-v2")
-    for name in ("recipes", "tests"):
-        Path(name).symlink_to(ROOT / name)
-    optimize, make_sentences, gate, *by_hand = blocks("docs/tutorial.md", "sh")
+    optimize, make_sentences, gate = blocks("docs/tutorial.md", "sh")[:3]
     assert blocks("README.md", "sh")[0] == optimize
     shell(make_sentences, optimize, gate)
     assert json.loads(Path("best/model.plan.json").read_text())["precision"] == "int8row-fp16"
     assert on_the_oracle("docs/tutorial.md") == "0.6\n"
     assert on_the_oracle("docs/deploy.md") == ""
-    if not long:
-        return
-    shell(*by_hand)
+
+
+@needs_hub
+@pytest.mark.models
+def test_the_tutorials_steps_by_hand_end_in_a_tuned_plan(cli, only_long):
+    checkpoint("sentence-transformers/all-MiniLM-L6-v2")
+    for name in ("recipes", "tests"):
+        Path(name).symlink_to(ROOT / name)
+    shell(*blocks("docs/tutorial.md", "sh")[3:])
     assert json.loads(Path("minilm.plan.json").read_text())["precision"] == "int8"
     tuned = (
         "check",

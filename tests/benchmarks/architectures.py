@@ -15,7 +15,6 @@ import tempfile
 import time
 from contextlib import ExitStack
 from functools import partial
-from itertools import takewhile
 from pathlib import Path
 from unittest import mock
 
@@ -23,7 +22,7 @@ import torch
 
 import torch_models
 import unseen_models
-from engines import in_turns, kernels_of, ours, print_kernels, timer_of, wait_for_turn
+from engines import in_turns, kernels_of, names_asked, ours, print_kernels, print_search, timer_of, wait_for_turn
 
 SAMPLES = 6
 RUNS = 20
@@ -45,16 +44,11 @@ def search(name, is_text):
     options = ["--samples", "samples", "--max-rel-l2", 0.05, "--effort", "thorough", "--device", "gpu"]
     options += ["--skip-padding", "attention_mask"] if is_text else []
     options += ["-p", "int8row-fp16"]
-    options += ["-p", "int8-fp16"] if name != "qwen3" else []  # It would need minutes of widening there.
+    options += ["-p", "int8-fp16"] if name != "qwen3" else []  # Qwen3's search is the longest by far.
     start = time.perf_counter()
     result = ours("optimize", "model.onnx", *options, "-o", "best")
     print(f"{name}: {result['chosen']['precision']}, after {time.perf_counter() - start:.0f} s")
-    for each in result["candidates"]:
-        took = f"{each['gpu_ms']:.3g} ms" if each["gpu_ms"] else "not timed"
-        print(f"  {each['precision']}: {took}; {each['reason'] or 'the best'}")
-    for step in result["steps"]:
-        gain = f"{step['gain']:.2f}x" if step["gain"] else "not timed"
-        print(f"  {step['precision']} with {step['change']}: {gain}; {step['reason'] or 'kept'}")
+    print_search(result)
     (row,) = ours(*shlex.split(result["gate"])[1:])["precisions"].values()
     print(f"  the gate: {row['reason'] or row['status']}", flush=True)
 
@@ -101,7 +95,7 @@ def main(names):
 
 
 if __name__ == "__main__":
-    asked = list(takewhile(lambda each: each != "--wait", sys.argv[1:]))
+    asked = names_asked()
     if not unseen_models.MODELS.keys() >= set(asked):
         sys.exit(f"the models are: {', '.join(unseen_models.MODELS)}")
     main(asked or list(unseen_models.MODELS))

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from contextlib import ExitStack
+from itertools import takewhile
 from pathlib import Path
 
 from tensoracle_cli.engine.stepping import runner_for
@@ -61,6 +62,16 @@ def in_turns(timers, peer=None):
     return {name: statistics.median(found) for name, found in times.items()}
 
 
+def print_search(result):
+    """The candidates and steps in the JSON of `optimize`."""
+    for each in result["candidates"]:
+        took = f"{each['gpu_ms']:.3g} ms" if each["gpu_ms"] else "not timed"
+        print(f"  {each['precision']}: {each['status']}, {took}; {each['reason'] or 'the best'}", flush=True)
+    for each in result["steps"]:
+        took = f"{each['gpu_ms']:.3g} ms, {each['gain']:.2f}x" if each["gain"] else "not timed"
+        print(f"  {each['precision']} with {each['change']}: {took}; {each['reason'] or 'kept'}", flush=True)
+
+
 def print_kernels(title, kernels, count=12):
     """`kernels` has each one's name and microseconds. Those that differ only in their numbers are one kind."""
     kinds = {}
@@ -80,6 +91,11 @@ def kernels_of(run):
         run()
         torch.cuda.synchronize()
     return [(each.name, each.device_time) for each in profile.events() if each.device_time]
+
+
+def names_asked():
+    """The command line's words before any --wait."""
+    return list(takewhile(lambda each: each != "--wait", sys.argv[1:]))
 
 
 def wait_for_turn():

@@ -9,13 +9,12 @@ import subprocess
 import sys
 import tempfile
 import time
-from itertools import takewhile
 from pathlib import Path
 
 import ml_dtypes
 
 import random_models
-from engines import wait_for_turn
+from engines import names_asked, print_search, wait_for_turn
 from timing import OURS, ROOT, medians, peak_mib, report
 
 BERT = (ROOT / "recipes" / "bert.py", "bert")
@@ -31,12 +30,7 @@ def optimized(title, *options):
     start = time.perf_counter()
     result = json.loads(subprocess.run(list(map(str, line)), stdout=subprocess.PIPE, check=True).stdout)
     print(f"{title}: {time.perf_counter() - start:.0f} s; the oracle on the {result['oracle_device']}", flush=True)
-    for each in result["candidates"]:
-        took = f"{each['gpu_ms']:.3g} ms" if each["gpu_ms"] else "not timed"
-        print(f"  {each['precision']}: {each['status']}, {took}; {each['reason'] or 'the best'}", flush=True)
-    for each in result["steps"]:
-        took = f"{each['gpu_ms']:.3g} ms, {each['gain']:.2f}x" if each["gain"] else "not timed"
-        print(f"  {each['precision']} with {each['change']}: {took}; {each['reason'] or 'kept'}", flush=True)
+    print_search(result)
 
 
 def optimize():
@@ -108,7 +102,7 @@ if __name__ == "__main__":
     known = {
         each.__name__: each for each in (optimize, quick, thorough, optimize_on_cpu_oracle, oracle, fit_1b, fit_7b)
     }
-    names = list(takewhile(lambda each: each != "--wait", sys.argv[1:]))
+    names = names_asked()
     if not known.keys() >= set(names):
         sys.exit(f"the benchmarks are: {', '.join(known)}")
     for name in names or known:

@@ -218,9 +218,7 @@ TEN += ["Write a poem about rain.", "Le chat est sur", "In 1969, people landed o
 @needs_hub
 @pytest.mark.models
 @pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"])
-def test_real_models_give_the_tokens_of_transformers(cli, name, long):
-    if not long:
-        pytest.skip("it needs --long")
+def test_real_models_give_the_tokens_of_transformers(cli, name, only_long):
     checkpoint(name)
     command = ("generate", f"hf:{name}", *prompt_flags(TEN), "--max-tokens", 32, "--json")
     expected = tokens_of_transformers(name, TEN, 32)
