@@ -30,8 +30,10 @@ class Built:
 class PlanCache:
     """The local cache and the remote one, as one command sees them. It remembers that the remote one has failed."""
 
-    def __init__(self, listener: Listener) -> None:
+    def __init__(self, listener: Listener, *, explains_misses: bool = True) -> None:
+        """A search builds configs that the user never asked for, so it has no use for the reason of a miss."""
         self.listener = listener
+        self.explains_misses = explains_misses
 
     @cached_property
     def _remote(self) -> sharing.Sharing | None:
@@ -119,7 +121,8 @@ class _Lookup:
             if remote and (found := remote.fetch(blueprint.identity, self._request.target.accepts)):
                 target, plan = found
                 return Built(store.publish(blueprint.manifest_of(plan, target), plan), "hit")
-            if changed := self._why(blueprint, old is not None, bool(damaged)):
+            changed = self._why(blueprint, old is not None, bool(damaged))
+            if changed and self._plans.explains_misses:
                 self._plans.listener.note(f"cache miss: {'; '.join(changed)}")
             return Built(store.publish(*blueprint.build()), "miss", changed)
 

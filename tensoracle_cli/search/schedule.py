@@ -15,13 +15,13 @@ from tensoracle_cli.model.memory_estimate import weight_bytes
 from tensoracle_cli.plans.prebuilding import Prebuilder, most_builders
 from tensoracle_cli.process import progress
 from tensoracle_cli.process.time_limit import TimeLimit
-from tensoracle_cli.quantization.formats import FORMATS
 from tensoracle_cli.search import choosing
 from tensoracle_cli.search.candidates import Candidate
 from tensoracle_cli.search.changes import Change
 from tensoracle_cli.search.examining import Examiner
 from tensoracle_cli.search.policies import Rules
-from tensoracle_cli.search.repairs import FIT_GAIN, NEARLY, Repairs
+from tensoracle_cli.search.prospects import Prospects, by_rows
+from tensoracle_cli.search.repairs import Repairs
 from tensoracle_cli.search.sample_checks import require_searchable
 from tensoracle_cli.search.speed import SpeedSearch, Trial, prebuild, profile_trials
 from tensoracle_cli.search.widening import Split
@@ -52,6 +52,7 @@ class CandidateSearch:
         self._candidates = {precision: Candidate(precision, fp32.config.at(precision)) for precision in precisions}
         self._examiner = Examiner(split, limits, device)
         self._repairs = Repairs(split, limits, folder)
+        self._prospects = Prospects(self._candidates, self._examiner, self._repairs)
         self._on_gpu = device.kind == "gpu"
         self._has_deadline = False
         self._tuning = tuning
@@ -191,19 +192,13 @@ class CandidateSearch:
                 self._examiner.time(candidate)
 
     def _fit_all(self) -> None:
-        """Fitting costs no speed, so it is left out of a candidate that could win only where there is room to spare."""
         formats = {each: self._repairs.format_of(each.precision) for each in self._open(self.candidates)}
         waiting = [(each, format) for each, format in formats.items() if format and format.codes]
         waiting.sort(key=lambda pair: pair[0].gpu_ms or 0)
         for candidate, format in progress.counted("formats to fit", waiting, len(waiting)):
             if not self._may_overtake_at_once(candidate):
                 self._confirm_a_rival()
-            if candidate.passed:
-                is_worth_it = candidate is self._best() and not candidate.has_margin
-            else:
-                is_cheap = not self._on_gpu and self._repairs.is_fitted(format)
-                is_worth_it = is_cheap or self._could_win(candidate, "fitted")
-            if is_worth_it and not self._is_hopeless(candidate):
+            if self._prospects.is_worth_fitting(candidate, format):
                 with self._trying(candidate, "fitting"):
                     self._examiner.free()
                     self._consider_fitted(candidate, format)
@@ -239,6 +234,8 @@ class CandidateSearch:
         """
         if not (self._profiles and rough.gpu_ms and self._may_overtake_at_once(rough)):
             return False
+        if self._prospects.has_faster_rival(rough):  # Without profiles, that one would look too slow to widen.
+            return False
         self._examiner.judge(fitted)
         if not fitted.passed:
             return False
@@ -250,21 +247,6 @@ class CandidateSearch:
         self._candidates[fitted.precision] = speed.best
         return True
 
-    def _is_hopeless(self, candidate: Candidate) -> bool:
-        """Whether it is too far out for fitting and widening together. If so, it is dropped."""
-        format = self._repairs.format_of(candidate.precision)
-        if format and not format.smooths and self._misses_by(candidate, FIT_GAIN * (1 if self._is_full() else NEARLY)):
-            candidate.reason = "it misses the limits by far"
-            candidate.is_dropped = True
-        return candidate.is_dropped
-
-    def _misses_by(self, candidate: Candidate, factor: float) -> bool:
-        """Whether its format errs by this many times the limits. The float around it may be at fault instead."""
-        placed = self._repairs.placed(candidate.precision)
-        around = self._candidates.get(placed.unquantized) if placed else None
-        is_float_sound = around is not None and bool(around.passed) and not around.rules
-        return is_float_sound and candidate.passed is False and self._examiner.misses_by(candidate, factor)
-
     def _widen_all(self) -> None:
         waiting = [each.precision for each in self._open(self.candidates) if self._repairs.placed(each.precision)]
         for precision in progress.counted("candidates to widen", waiting, len(waiting)):
@@ -274,11 +256,7 @@ class CandidateSearch:
                 continue  # It was not worth fitting.
             if not placed or candidate.passed is not False or candidate.is_dropped:
                 continue
-            if self._misses_by(candidate, NEARLY):
-                candidate.reason = "it misses the limits by far"
-            elif self._is_full() or self._errs_more_than_the_best_did(candidate):
-                candidate.reason = f"{candidate.reason}, and widened it could not win"
-            elif self._is_needed(placed) or self._could_win(candidate, "widened"):
+            if self._prospects.is_worth_widening(candidate, placed):
                 float_rules = self._policy_of(placed.unquantized) if placed.format else None
                 ladder = list(self._ladder(placed))
                 with self._trying(candidate, "widening"):
@@ -287,60 +265,10 @@ class CandidateSearch:
                         self._consider(widened)
                 self._confirm_the_best()
 
-    def _is_full(self) -> bool:
-        """Whether the choice goes by the share of quantized arithmetic, and the best has all of it."""
-        best = self._best()
-        return not self._on_gpu and best is not None and (best.shares.quantized or 0) > 0.99
-
-    def _errs_more_than_the_best_did(self, candidate: Candidate) -> bool:
-        """Whether the choice goes by the share of quantized arithmetic, and it needs more widening than the best."""
-        best = self._best()
-        if self._on_gpu or not (best and best.shares.quantized and self._repairs.format_of(candidate.precision)):
-            return False
-        return bool(best.error_unwidened and candidate.error and candidate.error > best.error_unwidened)
-
-    def _is_needed(self, precision: Precision) -> bool:
-        """Whether to widen a float that is no faster than the best: for its accuracy, or for a format on top of it."""
-        best = self._best()
-        if precision.format:
-            return False
-        if precision == FP16 and not self._on_gpu and not (best and best.shares.quantized):
-            return True
-        on_top = (each for each in self._open(self.candidates) if each.scales and each.passed is False)
-        return any(
-            (placed := self._repairs.placed(each.precision))
-            and placed.unquantized == precision
-            and choosing.could_beat(each, best)
-            for each in on_top
-        )
-
-    def _could_win(self, candidate: Candidate, repaired: str) -> bool:
-        """Whether it would beat the best if it passed. If not, its reason says so."""
-        best = self._best()
-        format = self._repairs.format_of(candidate.precision)
-        known = candidate
-        if format and not candidate.weight_bytes:  # With scales by rows, a format has the same share and size.
-            twins = (self._candidates.get(each) for each in self._by_rows(candidate.precision))
-            known = next((each for each in twins if each and each.weight_bytes and not each.rules), candidate)
-        if best is None or choosing.could_beat(known, best):
-            return True
-        why = choosing.why_no_better(known, best)
-        if candidate.passed is None:
-            candidate.reason = f"it was not judged, as {why}"
-        else:
-            candidate.reason = f"{candidate.reason}, and was not {repaired}, as {why}"
-        return False
-
-    def _by_rows(self, precision: AnyPrecision) -> list[Precision]:
-        placed = self._repairs.placed(precision)
-        if not (placed and placed.format):
-            return []
-        return [Precision(each, placed.floats) for each in FORMATS if each.scales_of == placed.format.name]
-
     def _ladder(self, precision: Precision) -> Iterator[tuple[Rules, Precision]]:
         """What to widen layers to: scales by rows, then the float, then fp32. Each starts from its own policy."""
         if precision.format:
-            for wide in (*self._by_rows(precision), precision.unquantized):
+            for wide in (*by_rows(precision), precision.unquantized):
                 if (rules := self._policy_of(wide)) is not None:
                     yield rules, wide
         if not precision.format or self._policy_of(precision.unquantized) is None:

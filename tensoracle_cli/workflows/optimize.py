@@ -20,6 +20,7 @@ from tensoracle_cli.model.config import BuildConfig
 from tensoracle_cli.model.config_file import Setup, config_text
 from tensoracle_cli.oracle.backend import Backend
 from tensoracle_cli.plans import onnx_files, result_folder
+from tensoracle_cli.plans.cached import PlanCache
 from tensoracle_cli.plans.opening import open_data
 from tensoracle_cli.plans.processor_files import copy_processor
 from tensoracle_cli.plans.result_folder import CONFIG, ONNX, PLAN, POLICY, PROCESSOR, REPORT, SCALES
@@ -96,7 +97,7 @@ def optimize(
         raise InputError(f"{fp32.plain.definition.name} places its own types, so there is nothing to choose")
     free_axes = open_axes(fp32.plain)
     config, from_samples = with_explicit_ranges(fp32.plain, samples, on_gpu=chosen_device.kind == "gpu")
-    fp32 = replace(fp32, plain=fp32.model.at(config))
+    fp32 = replace(fp32, plain=fp32.model.at(config), plans=PlanCache(listener, explains_misses=False))
     fp32.require_usable(limits)
     precisions = _precisions(fp32, scope.precisions)
     seen, held_out = split_samples(fp32)

@@ -29,6 +29,7 @@ def test_plans_are_built_side_by_side_and_a_second_run_builds_none(cli):
     for candidate in first.json["candidates"]:
         assert f"the side build of {candidate['precision']} ended with code 0" in first.err
         assert candidate["gpu_ms"] and (candidate["status"] != "failed" or candidate["samples_judged"])
+    assert "cache miss" not in first.err
     assert first.json["chosen"]["predicted"], "its engine was held to the oracle"
     assert "cache miss" not in cli(*shlex.split(first.json["gate"])[1:]).err
     assert "the side build of fp16" not in cli(*line, "--max-rel-l2", 0.5, "--debug").err

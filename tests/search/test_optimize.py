@@ -6,6 +6,7 @@ import re
 import shlex
 import signal
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -33,6 +34,7 @@ from tensoracle_cli.samples.samples import open_samples
 from tensoracle_cli.search.candidates import Candidate
 from tensoracle_cli.search.choosing import best_of
 from tensoracle_cli.search.policies import Variants
+from tensoracle_cli.search.prospects import Prospects
 from tensoracle_cli.sources.source import Source
 
 
@@ -129,6 +131,21 @@ def test_no_plan_is_picked_that_is_slower_than_a_more_accurate_one(figures):
     chosen = best_of(candidates)
     assert not any(each.error < chosen.error and each.gpu_ms <= chosen.gpu_ms for each in candidates)
     assert chosen.gpu_ms <= 1.02 * min(ms for ms, _ in figures)
+
+
+@pytest.mark.parametrize(
+    ("rival", "expected"),
+    [
+        ({"gpu_ms": 1.0, "passed": False}, True),
+        ({"gpu_ms": 3.0, "passed": False}, False),
+        ({"gpu_ms": 1.0, "passed": False, "is_dropped": True}, False),
+    ],
+)
+def test_a_format_gets_no_early_profiles_while_a_faster_one_waits_to_be_widened(rival, expected):
+    by_rows = Candidate(PRECISIONS["int8row-fp16"], gpu_ms=2.0, weight_bytes=1, passed=False)
+    candidates = [by_rows, Candidate(PRECISIONS["int8-fp16"], weight_bytes=1, **rival)]
+    prospects = Prospects({each.precision: each for each in candidates}, SimpleNamespace(on_gpu=True), None)
+    assert prospects.has_faster_rival(by_rows) == expected
 
 
 def test_reusing_another_variants_values_changes_no_result():
