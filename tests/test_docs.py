@@ -69,12 +69,15 @@ def test_ci_runs_the_readmes_test_command():
     assert blocks("README.md", "sh")[2].split("&& ")[-1] in (ROOT / ".ci" / "run").read_text()
 
 
+def test_the_readme_opens_with_the_tutorials_command():
+    assert blocks("README.md", "sh")[0] == blocks("docs/tutorial.md", "sh")[0]
+
+
 @needs_hub
 @pytest.mark.models
-def test_the_tutorial_ends_in_a_gated_plan():
+def test_the_tutorial_ends_in_a_gated_plan(only_long):
     checkpoint("sentence-transformers/all-MiniLM-L6-v2")
     optimize, make_sentences, gate = blocks("docs/tutorial.md", "sh")[:3]
-    assert blocks("README.md", "sh")[0] == optimize
     shell(make_sentences, optimize, gate)
     assert json.loads(Path("best/model.plan.json").read_text())["precision"] == "int8row-fp16"
     assert on_the_oracle("docs/tutorial.md") == "0.6\n"
