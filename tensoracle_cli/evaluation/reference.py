@@ -203,9 +203,11 @@ class Fp32Reference:
         """How the message of an error starts that names its sample already."""
         return (*self.samples.names, *map(str, self.samples.files()))
 
-    def tally(self, outputs: Outputs, against: References, limits: Limits, precision: AnyPrecision) -> Verdicts:
+    def tally(
+        self, outputs: Outputs, against: References, limits: Limits, precision: AnyPrecision, *, is_brief: bool = False
+    ) -> Verdicts:
         counted = progress.counted("comparing", outputs, len(self.numbers), has_bar=False)
-        return tally(counted, against, limits, str(precision), self.described())
+        return tally(counted, against, limits, str(precision), self.described(), is_brief=is_brief)
 
     def described(self) -> list[Sample]:
         """Each sample, as the metrics see it."""

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from decimal import Context, Decimal, localcontext
 from functools import partial
@@ -73,12 +73,16 @@ class Accumulator:
         histogram: bool = False,
         allow_inf: bool = False,
         rows: bool | None = False,
+        row_metrics: Collection[str] | None = None,
         lost_parts: LostParts | None = None,
     ) -> None:
-        """`rows`: whether to take the row metrics. With None they are taken unless an array is large."""
+        """`rows`: whether to take the row metrics. With None they are taken unless an array is large.
+
+        `row_metrics` has the limits' keys of those to take, if not all.
+        """
         self._allow_inf = allow_inf
         self._must_take_rows = rows
-        self.rows = None if rows is False else RowFigures()
+        self.rows = None if rows is False else RowFigures(row_metrics)
         self.lost_parts = lost_parts
         self.masked_count = 0
         self._has_tolerance = atol is not None or rtol is not None

@@ -1,7 +1,7 @@
 """Taking the row metrics over blocks of rows."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -60,10 +60,14 @@ def kept_in(block: Block, mask: Array, shape: tuple[int, ...]) -> Array | None:
 
 
 class RowFigures:
-    def __init__(self) -> None:
+    def __init__(self, wanted: Collection[str] | None = None) -> None:
+        """`wanted` has the limits' keys of the metrics to take, if not all. The total of any other is NaN."""
         self.count = 0
         self.longest = 0
-        self.totals = [math.inf if metric.of_worst_row else 0.0 for metric in ROW_METRICS]
+        self._metrics = {slot: each for slot, each in enumerate(ROW_METRICS) if wanted is None or each.limit in wanted}
+        self.totals = [math.nan] * len(ROW_METRICS)
+        for slot, metric in self._metrics.items():
+            self.totals[slot] = math.inf if metric.of_worst_row else 0.0
         self._states: list[State] = []
         self._seen: Array = np.zeros(0, bool)
 
@@ -71,8 +75,9 @@ class RowFigures:
         """`kept` is false where a mask leaves an element out. `agreed` marks equal infinities."""
         ours = block.candidate.astype(np.float64)
         theirs = block.reference.astype(np.float64)
+        metrics = self._metrics.values()
         states = []
-        for metric in ROW_METRICS:
+        for metric in metrics:
             # An infinity means something to a softmax, and nothing to a cosine.
             used = kept if agreed is None or math.isinf(metric.neutral) else ~agreed & (True if kept is None else kept)
             states.append(
@@ -80,14 +85,14 @@ class RowFigures:
             )
         seen = np.ones(len(ours), bool) if kept is None else np.asarray(kept.any(1))
         if block.column:
-            states = [metric.join(*pair) for metric, *pair in zip(ROW_METRICS, self._states, states, strict=True)]
+            states = [metric.join(*pair) for metric, *pair in zip(metrics, self._states, states, strict=True)]
             seen |= self._seen
         self._states = states
         self._seen = seen
         self.longest = max(self.longest, length)
         if block.column + ours.shape[1] == length and seen.any():
             self.count += int(seen.sum())
-            for slot, (metric, state) in enumerate(zip(ROW_METRICS, states, strict=True)):
+            for (slot, metric), state in zip(self._metrics.items(), states, strict=True):
                 values = metric.finish(state)[seen]
                 total = self.totals[slot]
                 self.totals[slot] = float(values.min(initial=total) if metric.of_worst_row else total + values.sum())

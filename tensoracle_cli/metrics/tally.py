@@ -52,11 +52,14 @@ class _Output:
 
 
 class Tally:
-    def __init__(self, limits: Limits, precision: str | None, *, histogram: bool = True, rows: bool = True) -> None:
+    def __init__(
+        self, limits: Limits, precision: str | None, *, histogram: bool = True, is_brief: bool = False
+    ) -> None:
+        """With `is_brief`, it leaves out what no verdict depends on: lost parts, and row metrics with no limit."""
         self._limits = limits
         self._precision = precision
         self._histogram = histogram
-        self._rows = rows
+        self._is_brief = is_brief
         self._outputs: dict[str, _Output] = {}
         self.unreferenced: dict[str, str | None] = {}  # An output -> the first sample whose reference lacks it.
         is_per_sample = bool(limits.of(precision, "").per_sample)
@@ -103,17 +106,19 @@ class Tally:
     def _output(self, name: str) -> _Output:
         if name not in self._outputs:
             limit = self._limits.of(self._precision, name)
-            self._outputs[name] = _Output(limit, self._accumulator(limit, LostParts() if limit else None))
+            lost_parts = LostParts() if limit and not self._is_brief else None
+            self._outputs[name] = _Output(limit, self._accumulator(limit, lost_parts))
         return self._outputs[name]
 
     def _accumulator(self, limit: Limit, lost_parts: LostParts | None) -> Accumulator:
-        rows = True if limit.rows else None if self._rows else False
+        rows = True if limit.rows else False if self._is_brief else None
         return Accumulator(
             limit.atol,
             limit.rtol,
             histogram=self._histogram,
             allow_inf=bool(limit.allow_inf),
             rows=rows,
+            row_metrics=limit.rows if self._is_brief else None,
             lost_parts=lost_parts,
         )
 
@@ -217,6 +222,8 @@ def tally(
     precision: str | None = None,
     samples: Collection[Sample] | None = None,
     padding: str | None = None,
+    *,
+    is_brief: bool = False,
 ) -> Verdicts:
     """Compare the outputs of each sample, and give a verdict on each output.
 
@@ -224,9 +231,9 @@ def tally(
     the positions where the input `padding` is 0.
     """
     found = (
-        Tally(Limits(flags=Limit(allow_inf=True), padding=padding), precision, rows=False)
+        Tally(Limits(flags=Limit(allow_inf=True), padding=padding), precision, is_brief=True)
         if limits is None
-        else Tally(limits, precision)
+        else Tally(limits, precision, is_brief=is_brief)
     )
     pairs = zip(candidates, references, strict=True)
     for (candidate, reference), sample in zip(pairs, samples or repeat(Sample()), strict=False):

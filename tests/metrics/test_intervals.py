@@ -15,10 +15,10 @@ from tensoracle_cli.metrics.limits import Limit, Limits
 from tensoracle_cli.metrics.tally import Sample, tally
 
 
-def verdict_of(candidates, references, **limit):
+def verdict_of(candidates, references, is_brief=False, **limit):
     samples = [Sample(str(at)) for at in range(len(references))]
     sides = ([{"y": each} for each in side] for side in (candidates, references))
-    return tally(*sides, Limits(flags=Limit.of(limit)), None, samples)["y"]
+    return tally(*sides, Limits(flags=Limit.of(limit)), None, samples, is_brief=is_brief)["y"]
 
 
 def noisy_samples(count, seed):
@@ -95,3 +95,29 @@ def test_check_and_optimize_say_when_they_are_not_sure(cli):
     for index in range(4, 18):
         os.remove(f"samples/{index}.npz")
     assert "with 4 samples there is no telling" in cli("check", *source, "--max-rel-l2", 1).out
+
+
+@given(
+    st.integers(0, 99),
+    st.integers(1, 7),
+    st.sampled_from([0, 0, np.inf, np.nan]),
+    st.fixed_dictionaries(
+        {},
+        optional={
+            "max_rel_l2": st.floats(0, 0.3),
+            "max_kl": st.floats(0, 0.02),
+            "min_top1": st.floats(0.5, 1),
+            "min_row_cosine": st.floats(0.9, 1),
+            "per_sample": st.booleans(),
+            "allow_inf": st.booleans(),
+        },
+    ),
+)
+def test_a_brief_tally_gives_the_same_verdict_and_doubts(seed, count, odd_value, limit):
+    candidates, references = noisy_samples(count, seed)
+    candidates[0, 0, 0] = references[0, 0, 0] = odd_value
+    full = verdict_of(candidates, references, **limit)
+    brief = verdict_of(candidates, references, is_brief=True, **limit)
+    for name in ("passed", "problems", "doubts", "surely_fails", "worst_sample", "share_of_limit"):
+        assert getattr(brief, name) == getattr(full, name)
+    assert "max_kl" in limit or brief.comparison.mean_kl is None
