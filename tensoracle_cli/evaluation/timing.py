@@ -107,6 +107,11 @@ def times_in_turns(timers: Sequence[Timer], rounds: int) -> list[list[float]]:
     return times
 
 
+def time_alone(timer: Timer) -> float:
+    """One plan's GPU time, in one round."""
+    return times_in_turns([timer], 1)[0][0]
+
+
 def open_timer(built: Built, target: Target, batches: Sequence[Batch]) -> Timer:
     """Put a plan on the GPU, until its runner is closed. It must have been obtained with its bytes."""
     assert built.entry.content is not None

@@ -14,7 +14,7 @@ from tensoracle_cli.engine.device import Device
 from tensoracle_cli.errors import ExecutionError
 from tensoracle_cli.evaluation.judging import Judge
 from tensoracle_cli.evaluation.reference import Fp32Reference
-from tensoracle_cli.evaluation.timing import Batch, Timer, open_timer, times_in_turns, traffic_of
+from tensoracle_cli.evaluation.timing import Batch, Timer, open_timer, time_alone, times_in_turns, traffic_of
 from tensoracle_cli.ir.precision import FP32
 from tensoracle_cli.metrics.limits import Limits
 from tensoracle_cli.metrics.task_limits import TaskLimits
@@ -26,6 +26,7 @@ from tensoracle_cli.plans.engines import running
 from tensoracle_cli.search.candidates import ROUNDING, Candidate
 from tensoracle_cli.search.idle_engines import IdleEngines
 from tensoracle_cli.search.known_plans import KnownPlans
+from tensoracle_cli.search.known_times import KnownTimes, Times
 from tensoracle_cli.search.policies import Judgement
 from tensoracle_cli.search.widening import Split
 
@@ -58,6 +59,10 @@ class Examiner:
     @cached_property
     def known(self) -> KnownPlans:
         return KnownPlans(self._whole)
+
+    @cached_property
+    def _known_times(self) -> KnownTimes:
+        return KnownTimes(self._whole, self.traffic)
 
     def variant(self, candidate: Candidate) -> Variant:
         """Only the last one is kept, as each holds its own quantized weights."""
@@ -131,8 +136,17 @@ class Examiner:
         candidate.is_confirmed = bool(candidate.passed)
 
     def time(self, candidate: Candidate) -> None:
-        """Nothing else may be using the GPU."""
-        ((candidate.gpu_ms,),) = self.times([candidate], 1)
+        """Nothing else may be using the GPU. An earlier search's time serves, if the largest batch bears it out."""
+        digest = self.plan(candidate).entry.manifest.plan_digest
+        with self.loaded(candidate):
+            timer = self._loaded[candidate]
+            largest = Timer(timer.runner, timer.plan, timer.batches[-1:])
+            earlier = self._known_times.of(digest)
+            candidate.gpu_ms = earlier.typical_given(time_alone(largest)) if earlier else None
+            if candidate.gpu_ms is None:
+                candidate.gpu_ms = time_alone(timer)
+                if len(timer.batches) > 1:
+                    self._known_times.add(digest, Times(candidate.gpu_ms, time_alone(largest)))
 
     def times(self, candidates: Sequence[Candidate], rounds: int) -> list[list[float]]:
         """Each one's time in each round. They take turns, so that a drift in the GPU's speed touches all alike."""
@@ -176,7 +190,7 @@ class Examiner:
         return timer
 
     def _record(self, candidate: Candidate, samples: Fp32Reference, limits: Limits) -> None:
-        passed, verdicts = self._judgement(candidate, samples, limits)
+        passed, verdicts = self._judgement(candidate, samples, limits, is_shown=True)
         if self.on_gpu:
             candidate.measured = verdicts
         else:
@@ -189,8 +203,13 @@ class Examiner:
         verdicts = self._judgement(candidate, samples, self._limits.tightened(factor)).verdicts
         return any(verdict.surely_fails for verdict in verdicts.every)
 
-    def _judgement(self, candidate: Candidate, samples: Fp32Reference, limits: Limits) -> Judgement:
-        """Each sample's outputs are computed once, whatever limits they are then judged by."""
+    def _judgement(
+        self, candidate: Candidate, samples: Fp32Reference, limits: Limits, *, is_shown: bool = False
+    ) -> Judgement:
+        """Each sample's outputs are computed once, whatever limits they are then judged by.
+
+        Only a judgement that is shown gets the figures that have no limit.
+        """
         reference = samples.outputs
         is_fp32 = candidate.precision == FP32
         store = samples.store if is_fp32 and not self.on_gpu else candidate.outputs
@@ -198,7 +217,7 @@ class Examiner:
             for number, outputs in zip(lacking.numbers, self._run(candidate, lacking), strict=True):
                 store.add(number, outputs)
         found = store.of(samples.numbers)
-        verdicts = samples.tally(found, reference, limits, candidate.precision)
+        verdicts = samples.tally(found, reference, limits, candidate.precision, is_brief=not is_shown)
         passed = verdicts.passed
         if is_fp32:  # It needs no limit of its own, only finite outputs.
             passed = passed is not False

@@ -12,6 +12,7 @@ from tensoracle_cli.evaluation.judging import is_skippable
 from tensoracle_cli.ir.precision import FP16, FP32, AnyPrecision, Format, Precision
 from tensoracle_cli.metrics.limits import Limits
 from tensoracle_cli.model.memory_estimate import weight_bytes
+from tensoracle_cli.model.variant import Variant
 from tensoracle_cli.plans.prebuilding import Prebuilder, most_builders
 from tensoracle_cli.process import progress
 from tensoracle_cli.process.time_limit import TimeLimit
@@ -76,6 +77,10 @@ class CandidateSearch:
             with self._prebuilder:
                 self._search(time_limit)
             return self._choice()
+
+    def variant(self, candidate: Candidate) -> Variant:
+        """The last one to be confirmed has its graph lowered already."""
+        return self._examiner.variant(candidate)
 
     def _search(self, time_limit: TimeLimit) -> None:
         is_building = self._start()

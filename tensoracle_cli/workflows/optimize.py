@@ -18,6 +18,7 @@ from tensoracle_cli.ir.precision import BF16, FP16, FP32, AnyPrecision, Calibrat
 from tensoracle_cli.metrics.limits import Limits
 from tensoracle_cli.model.config import BuildConfig
 from tensoracle_cli.model.config_file import Setup, config_text
+from tensoracle_cli.model.variant import Variant
 from tensoracle_cli.oracle.backend import Backend
 from tensoracle_cli.plans import onnx_files, result_folder
 from tensoracle_cli.plans.cached import PlanCache
@@ -134,11 +135,12 @@ def optimize(
             if not (samples.is_raw or is_portable or result.stopped_early):
                 with time_limit.running():
                     result.notes += profiles.advice()
-            del search  # With the variant that it holds.
+            variant = search.variant(result.chosen) if result.chosen else None
+            del search  # With the outputs and graphs that it holds.
             staged = Path(name, "staged")
             staged.mkdir()
             copy_processor(setup, data, staged / PROCESSOR)
-            _write_results(result, fp32, staged, scope.triton)
+            _write_results(result, fp32, variant, staged, scope.triton)
     except OSError as error:
         raise unwritable(folder, error) from error
     return result
@@ -183,16 +185,17 @@ def _precisions(fp32: Fp32Reference, asked: Sequence[AnyPrecision]) -> list[AnyP
     return list(dict.fromkeys([FP32, FP16, *sorted(asked or usual, key=order)]))
 
 
-def _write_results(result: Optimized, fp32: Fp32Reference, staged: Path, triton: Path | None) -> None:
-    """Write all the files in the folder `staged`, and only then move them to their places."""
+def _write_results(
+    result: Optimized, fp32: Fp32Reference, variant: Variant | None, staged: Path, triton: Path | None
+) -> None:
+    """Write all the files in the folder `staged`, and only then move them to their places. `variant` is the choice."""
     chosen = result.chosen
     folder = result.folder
-    if chosen is None:
+    if chosen is None or variant is None:
         folder.mkdir(exist_ok=True)
         result.earlier_files = result_folder.results_in(folder)
         result.files = [REPORT]
         return
-    variant = fp32.variant(chosen.config)
     entry = fp32.plan_of(variant).entry
     assert entry.content is not None
     write_whole(staged / PLAN, entry.content)

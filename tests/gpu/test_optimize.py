@@ -32,7 +32,10 @@ def test_plans_are_built_side_by_side_and_a_second_run_builds_none(cli):
     assert "cache miss" not in first.err
     assert first.json["chosen"]["predicted"], "its engine was held to the oracle"
     assert "cache miss" not in cli(*shlex.split(first.json["gate"])[1:]).err
-    assert "the side build of fp16" not in cli(*line, "--max-rel-l2", 0.5, "--debug").err
+    assert "times" in {each["kind"] for each in cli("cache", "ls", "--json").json["work"]}
+    second = cli(*line, "--max-rel-l2", 0.5, "--debug", "--json")
+    assert "the side build of fp16" not in second.err
+    assert all(candidate["gpu_ms"] for candidate in second.json["candidates"])
 
 
 @pytest.mark.gpu
