@@ -1,10 +1,17 @@
 """A small model and samples to search on."""
 
 import os
+from pathlib import Path
 
 import numpy as np
 
 from helpers import normal, recipe
+from tensoracle_cli.evaluation.reference import open_reference
+from tensoracle_cli.model.config import BuildConfig
+from tensoracle_cli.model.config_file import Setup
+from tensoracle_cli.process.listener import Listener
+from tensoracle_cli.samples.samples import open_samples
+from tensoracle_cli.sources.source import Source
 
 # fc2 takes the difference of two large channels, which neither a scale nor smoothing can mend.
 BODY = """
@@ -24,6 +31,12 @@ def model(head="", body=BODY):
     for index in range(6):
         np.savez(f"samples/{index}.npz", x=normal(60 + index, 32))
     return recipe(body, head=head, **weights)
+
+
+def reference_of(source):
+    """The fp32 reference of a model's files, on the folder `samples`."""
+    setup = Setup(Source(Path(source[0]), tuple(map(Path, source[1:]))), BuildConfig())
+    return open_reference(setup, open_samples((), Path("samples")), Listener())
 
 
 def optimized(cli, *arguments, code=0):

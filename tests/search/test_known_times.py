@@ -1,17 +1,9 @@
 """When a search may take a plan's time from an earlier one."""
 
-from pathlib import Path
-
 import pytest
 
-from helpers.searches import model
-from tensoracle_cli.evaluation.reference import open_reference
-from tensoracle_cli.model.config import BuildConfig
-from tensoracle_cli.model.config_file import Setup
-from tensoracle_cli.process.listener import Listener
-from tensoracle_cli.samples.samples import open_samples
+from helpers.searches import model, reference_of
 from tensoracle_cli.search.known_times import KnownTimes, Times
-from tensoracle_cli.sources.source import Source
 
 
 @pytest.mark.parametrize(("largest", "expected"), [(4, 2), (4.04, 2.02), (3.96, 1.98), (2, None), (4.2, None)])
@@ -20,9 +12,7 @@ def test_an_earlier_time_serves_only_while_the_largest_batch_takes_as_long(large
 
 
 def test_a_time_is_known_only_of_the_same_plan_on_the_same_batches(cli):
-    recipe, weights = map(Path, model())
-    setup = Setup(Source(recipe, (weights,)), BuildConfig())
-    fp32 = open_reference(setup, open_samples((), Path("samples")), Listener())
+    fp32 = reference_of(model())
     traffic = list(fp32.batches())
     KnownTimes(fp32, traffic).add("a plan", Times(2, 4))
     assert KnownTimes(fp32, traffic).of("a plan") == Times(2, 4)

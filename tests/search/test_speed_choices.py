@@ -7,15 +7,11 @@ import pytest
 
 from helpers import onnx_model
 from helpers.padded_batches import BERT, batch_of
-from tensoracle_cli.evaluation.reference import open_reference
+from helpers.searches import reference_of
 from tensoracle_cli.model.config import BuildConfig
-from tensoracle_cli.model.config_file import Setup
-from tensoracle_cli.process.listener import Listener
 from tensoracle_cli.quantization.formats import parse_precision
-from tensoracle_cli.samples.samples import open_samples
 from tensoracle_cli.search.changes import kind_changes, lowering_changes
 from tensoracle_cli.search.profiles import ProfileChoices
-from tensoracle_cli.sources.source import Source
 
 LENGTHS = (30, 31, 32, 60, 62, 64, 29, 28)
 
@@ -24,8 +20,7 @@ def reference(source, batches):
     Path("samples").mkdir()
     for index, batch in enumerate(batches):
         np.savez(f"samples/{index}.npz", **batch)
-    setup = Setup(Source(Path(source[0]), tuple(map(Path, source[1:]))), BuildConfig())
-    return open_reference(setup, open_samples((), Path("samples")), Listener())
+    return reference_of(source)
 
 
 @pytest.fixture
