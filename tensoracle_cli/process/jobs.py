@@ -21,7 +21,11 @@ from tensoracle_cli.process import progress
 from tensoracle_cli.process.streams import secure_streams
 
 T = TypeVar("T")
-_SAFE_PATH = "PYTHONSAFEPATH"
+# What a new Python needs in its environment, only as it starts.
+_AT_THE_START = {
+    "PYTHONSAFEPATH": __name__,  # It imports no user's file in the working folder, such as `random.py`.
+    "PYTHONWARNINGS": "ignore:resource_tracker",  # The locks of a job that was killed are cleared without a word.
+}
 
 
 def start(function: Callable[..., T], *arguments: Any, may_fork: bool = False) -> Future[T]:
@@ -30,7 +34,7 @@ def start(function: Callable[..., T], *arguments: Any, may_fork: bool = False) -
     A fork keeps the command's open files, such as /dev/fd/3. It is safe only before any thread or GPU is in use.
     """
     context = multiprocessing.get_context("fork" if may_fork and sys.platform == "linux" else "spawn")
-    with _safe_path():
+    with _starting():
         return pebble.concurrent.process(context=context, daemon=False)(_run)(function, *arguments)
 
 
@@ -40,8 +44,9 @@ def pool(workers: int, *, reuses: bool = False) -> Iterator[Callable[..., Future
 
     Each job has a process of its own, unless the pool `reuses` one until it crashes or passes a job's `timeout`.
     """
-    processes = pebble.ProcessPool(workers, max_tasks=0 if reuses else 1, context=multiprocessing.get_context("spawn"))
-    with _safe_path():
+    context = multiprocessing.get_context("spawn")
+    with _starting():
+        processes = pebble.ProcessPool(workers, max_tasks=0 if reuses else 1, context=context)
         try:
             yield lambda *call, timeout=None: processes.schedule(_run, call, timeout=timeout)
         finally:
@@ -94,8 +99,7 @@ def _send_all(writer: Any, generator: Callable[..., Iterable[object]], arguments
 
 def _run(function: Callable[..., T], *arguments: Any) -> T:
     """Call the function in the new process, which ends if its parent does."""
-    if os.environ.get(_SAFE_PATH) == __name__:
-        del os.environ[_SAFE_PATH]
+    _restore_the_environment()
     threading.Thread(target=_end_with_the_parent, daemon=True).start()
     try:
         return function(*arguments)
@@ -111,14 +115,20 @@ def _end_with_the_parent() -> None:
 
 
 @contextmanager
-def _safe_path() -> Iterator[None]:
-    """Keep a new Python from importing a user's file in the working folder, such as `random.py`, as it starts."""
-    os.environ.setdefault(_SAFE_PATH, __name__)
+def _starting() -> Iterator[None]:
+    """Set the variables of `_AT_THE_START` for the length of the block, except those that the user has set."""
+    for name, value in _AT_THE_START.items():
+        os.environ.setdefault(name, value)
     try:
         yield
     finally:
-        if os.environ.get(_SAFE_PATH) == __name__:
-            del os.environ[_SAFE_PATH]
+        _restore_the_environment()
+
+
+def _restore_the_environment() -> None:
+    for name, value in _AT_THE_START.items():
+        if os.environ.get(name) == value:
+            del os.environ[name]
 
 
 def _crash_error(status: int | None, doing: str | None, who: str, hint: str | None) -> ExecutionError:

@@ -1,6 +1,8 @@
 """Jobs in processes of their own: their results, errors and crashes, and killing them."""
 
 import os
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -32,7 +34,7 @@ def test_a_file_in_the_working_folder_does_not_shadow_pythons_own_in_a_job():
     for name in ("signal", "pickle", "selectors"):
         Path(f"{name}.py").write_text("raise SystemExit(9)")
     assert list(jobs.in_child("counting", range, 3)) == [0, 1, 2]
-    assert "PYTHONSAFEPATH" not in os.environ
+    assert "PYTHONSAFEPATH" not in os.environ and "PYTHONWARNINGS" not in os.environ
 
 
 def side_build(body, listener):
@@ -53,3 +55,24 @@ def test_a_side_builds_crash_is_told_and_left_to_the_command_which_can_find_a_wa
     monkeypatch.setattr(Listener, "debug", lambda _, text: said.append(text))
     side_build("os.abort()", Listener())
     assert any("the side build of" in text and "crashed" in text for text in said), said
+
+
+ENDS_WITH_A_LOCK = """
+import multiprocessing, os
+from tensoracle_cli.process import jobs
+
+def end_with_a_lock():
+    lock = multiprocessing.get_context("spawn").Lock()
+    os._exit(7)
+
+if __name__ == "__main__":
+    {start}:
+        print(start(end_with_a_lock).exception().exitcode)
+"""
+
+
+@pytest.mark.parametrize("start", ["with jobs.pool(1) as start", "for start in [jobs.start]"])
+def test_nothing_is_printed_of_the_locks_that_a_job_leaves(start):
+    Path("locks.py").write_text(ENDS_WITH_A_LOCK.format(start=start))
+    done = subprocess.run([sys.executable, "locks.py"], capture_output=True, text=True, check=True)
+    assert (done.stdout, done.stderr) == ("7\n", "")
