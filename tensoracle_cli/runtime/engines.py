@@ -104,7 +104,10 @@ class Engine(Program):
 
     def compiled_kernels(self) -> list[Path]:
         """Compile all the fixed profiles, and list the files that have their kernels."""
-        self.warm_up()
+        profiles = self.loaded.fixed_profiles
+        with progress.step("compiling the plan's kernels", in_tensorrt=True, hint=_WAY_ROUND):
+            for profile in progress.counted("compiling kernels", profiles, len(profiles)):
+                self.warm_up([profile])
         return [file.path for file in self.loaded.kernel_files if file.path.is_file()]
 
     def create_execution(self) -> Execution:

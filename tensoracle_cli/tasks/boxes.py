@@ -57,7 +57,8 @@ def _on_the_canvas(name: str, output: Array, settings: YoloSettings, confidence:
     """Give one picture's boxes, in the pixels of the network's input."""
     classes = len(settings.names)
     if name == CANDIDATES:
-        return _without_overlaps(_best(_corners(output[:, :4]), output[:, 4], output[:, 5], confidence))
+        likely = output[output[:, 4] > confidence]
+        return _without_overlaps(_best(_corners(likely[:, :4]), likely[:, 4], likely[:, 5], confidence))
     if settings.is_detr:
         scores = output[:, 4:]
         scores, labels = scores.T if settings.has_final_boxes else (scores.max(1), scores.argmax(1))

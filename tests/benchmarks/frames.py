@@ -1,15 +1,15 @@
 """From 1280 x 720 frames on the host to boxes, for YOLO11s with random weights. It needs a GPU, and Ultralytics.
 
-python tests/benchmarks/frames.py [--wait FILE]
+python tests/benchmarks/frames.py make FOLDER [CARD]
+python tests/benchmarks/frames.py time FOLDER [--wait FILE]
 
 Ours is the folder that `optimize` writes in fp16, with --frame and without. The peer is Ultralytics on PyTorch in fp16.
 """
 
 import os
-import tempfile
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -17,7 +17,7 @@ from PIL import Image
 from ultralytics import YOLO
 
 import tensoracle_cli
-from engines import ours, wait_for_turn
+from engines import names_asked, ours, wait_for_turn
 from timing import medians
 
 BOXES = 100  # About this many raw boxes of a frame are confident, as with a trained model in a street.
@@ -48,32 +48,32 @@ def write_model(frames):
         for branch in peer.model.model[-1].cv3:
             branch[-1].bias += torch.tensor(0.25).logit() - lowest.logit()
     peer.save("yolo11s.pt")
-    YOLO("yolo11s.pt").export(format="onnx", dynamic=True, simplify=False, device="cpu")
+    with patch.dict(os.environ):  # An export on the CPU would hide the GPU from whatever starts later.
+        YOLO("yolo11s.pt").export(format="onnx", dynamic=True, simplify=False, device="cpu")
 
 
-def main():
-    frames = write_frames()
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    torch.cuda.init()  # An export on the CPU hides the GPU from whatever starts later.
-    write_model(frames)
-    os.environ.pop("CUDA_VISIBLE_DEVICES", None)
-    os.environ |= {"CUDA_VISIBLE_DEVICES": visible} if visible else {}
+def make(card=None):
+    """With a card's name, the plans are built with no GPU."""
+    write_model(write_frames())
     line = ("optimize", "yolo11s.onnx", "--samples", "frames", "--min", "map_agreement=0.05", "-p", "fp16")
-    folders = {"with --frame": ("--frame", "1280x720", "-o", "framed"), "without": ("-o", "plain")}
-    with ThreadPoolExecutor() as pool:
-        for result in pool.map(lambda flags: ours(*line, *flags), folders.values()):
-            print([(each["precision"], each["reason"]) for each in result["candidates"]], flush=True)
-    sides = {name: tensoracle_cli.load(flags[-1]).predict for name, flags in folders.items()}
-    peer = YOLO("yolo11s.pt")
-    sides["Ultralytics"] = lambda items: [it.boxes.data.cpu() for it in peer.predict(items, quantize=16, verbose=False)]
-    print(
-        "boxes in a frame:",
-        len(sides["with --frame"](frames[:1])[0]["boxes"]),
-        len(sides["Ultralytics"](frames[:1])[0]),
-    )
+    line += ("--goal", "latency", *(("--sm", card) if card else ()))
+    for flags in (("--frame", "1280x720", "-o", "framed"), ("-o", "plain")):
+        print([(each["precision"], each["reason"]) for each in ours(*line, *flags)["candidates"]], flush=True)
+
+
+def compare():
+    frames = [np.asarray(Image.open(f"frames/{number}.bmp")).copy() for number in range(8)]
+    models = {"with --frame": tensoracle_cli.load("framed"), "without": tensoracle_cli.load("plain")}
+    assert all((each.device, each.precision) == ("gpu", "fp16") for each in models.values())
+    sides = {name: (each.predict, frames) for name, each in models.items()}
+    peer = partial(YOLO("yolo11s.pt").predict, quantize=16, verbose=False)
+    in_bgr = [each[..., ::-1].copy() for each in frames]
+    sides["Ultralytics"] = (lambda items: [{"boxes": it.boxes.data.cpu()} for it in peer(items)], in_bgr)
+    for name, (predict, items) in sides.items():
+        print(f"{name}: {[len(each['boxes']) for each in predict(items)]} boxes", flush=True)
     wait_for_turn()
     for count in (1, 8):
-        times = medians(*(partial(side, frames[:count]) for side in sides.values()), rounds=5, calls=10)
+        times = medians(*(partial(predict, items[:count]) for predict, items in sides.values()), rounds=5, calls=10)
         found = (
             f"{name} {1e3 * time:.2f} ms ({time / times[0]:.1f}x)" for name, time in zip(sides, times, strict=True)
         )
@@ -81,7 +81,8 @@ def main():
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        os.chdir(scratch)
-        os.environ["TENSORACLE_CACHE_DIR"] = os.path.join(scratch, "cache")
-        main()
+    step, folder, *card = names_asked()
+    Path(folder).mkdir(exist_ok=True)
+    os.chdir(folder)
+    os.environ["TENSORACLE_CACHE_DIR"] = os.path.abspath("cache")
+    {"make": partial(make, *card), "time": compare}[step]()

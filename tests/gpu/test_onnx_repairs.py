@@ -16,7 +16,7 @@ def test_a_repaired_node_is_right_on_the_gpu(cli, body):
 @pytest.mark.parametrize("symmetric", [True, False])
 def test_matmulnbits_is_right_on_the_gpu(cli, symmetric):
     pytest.importorskip("onnxruntime")
-    cli("check", *packed_model(symmetric=symmetric), "--max-rel-l2", 2e-3, "--device", "gpu")
+    cli("check", *packed_model(symmetric=symmetric), "--original", "self", "--max-rel-l2", 2e-3, "--device", "gpu")
 
 
 @pytest.mark.gpu

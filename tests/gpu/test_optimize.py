@@ -30,7 +30,9 @@ def test_plans_are_built_side_by_side_and_a_second_run_builds_none(cli):
         assert f"the side build of {candidate['precision']} has ended" in first.err
         assert candidate["gpu_ms"] and (candidate["status"] != "failed" or candidate["samples_judged"])
     assert "cache miss" not in first.err
-    assert first.json["chosen"]["predicted"], "its engine was held to the oracle"
+    # Which of these tiny plans is fastest is chance, and for fp32 the oracle predicts no error.
+    held = {each["precision"] for each in first.json["candidates"] if each["predicted"]}
+    assert {"fp16", first.json["chosen"]["precision"]} - {"fp32"} <= held, "their engines were held to the oracle"
     assert "cache miss" not in cli(*shlex.split(first.json["gate"])[1:]).err
     second = cli(*line, "--max-rel-l2", 0.5, "--debug", "--json")
     assert "the side build of fp16" not in second.err
@@ -52,7 +54,7 @@ def test_the_search_for_speed_reports_each_step_and_keeps_only_what_it_has_confi
     cli("example", "bert", ".")
     samples = ("--samples", write_lines("texts.txt", sentences(44, 30)), "--processor", write_tokenizer("words"))
     line = ("optimize", *BERT, *samples, "-p", "int8row-fp16", "--min-row-cosine", 0.99, "-o", "best", "--json")
-    result = cli(*line, "--effort", "thorough").json
+    result = cli(*line, "--goal", "gpu", "--effort", "thorough").json  # The other goals fix the profiles.
     changes = " ".join(step["change"] for step in result["steps"])
     assert all(flag in changes for flag in ("--pad length", "--skip-padding attention_mask", "--lowering"))
     assert all(step["gain"] and step["kept"] == (step["reason"] is None) for step in result["steps"])
