@@ -2,6 +2,7 @@ import gc
 import math
 import weakref
 from collections import Counter
+from functools import reduce
 from pathlib import Path
 
 import numpy as np
@@ -182,3 +183,34 @@ def test_fp32_is_held_to_what_the_network_makes_of_a_right_engines_errors(produc
     noisy = tally([NoisyOracle(graph).run({"x": x})], exact)
     assert soundness.assess(engine, [], [], 1024)["y"].problem
     assert bool(soundness.assess(engine, [], [], 1024, noisy)["y"].problem) == is_wrong
+
+
+def as_on_tensor_cores(x, weights):
+    """Each sum is cut to fp32 after every four terms."""
+    sums = np.zeros((len(x), len(weights)))
+    for at in range(0, x.shape[1], 4):
+        sums += x[:, at : at + 4].astype(float) @ weights[:, at : at + 4].T
+        sums = (sums.view(np.int64) & -(1 << 29)).view(float)
+    return sums.astype(np.float32)
+
+
+def as_in_tf32(x, weights):
+    x, weights = (((each.view(np.int32) + (1 << 12)) & -(1 << 13)).view(np.float32) for each in (x, weights))
+    return x @ weights.T
+
+
+@pytest.mark.parametrize(("product", "is_wrong"), [(as_on_tensor_cores, False), (as_in_tf32, True)])
+def test_sums_that_are_rounded_towards_zero_in_many_layers_are_no_wrong_engine(product, is_wrong):
+    body = """
+        x = model.input("x", "float32", (2, 512))
+        for _ in range(200):
+            x = layers.linear(x, "a")
+        model.output("y", x)
+    """
+    a, x = np.linalg.qr(normal(512, 512))[0].copy(), normal(2, 512)
+    name, weights = recipe(body, a__weight=a)
+    graph = LoadedModel(Source(Path(name), (Path(weights),)), Target.here(), Samples()).at(BuildConfig()).graph
+    exact = [Oracle(graph).run({"x": x})]
+    engine = tally([{"y": reduce(product, [a] * 200, x)}], exact)
+    noisy = tally([NoisyOracle(graph).run({"x": x})], exact)
+    assert bool(soundness.assess(engine, [], [], 512, noisy)["y"].problem) == is_wrong
