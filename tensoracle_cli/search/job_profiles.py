@@ -30,6 +30,7 @@ _FEW_ROWS = 32
 _MOST_PICTURES = 32
 _MOST_PIXELS = 8 * 3 * 640 * 640  # In a batch, counting each channel.
 _ALONE_PERCENTILE = 98  # The profile for a single text takes this many of them in a hundred.
+_NEARLY_AS_LONG = 1.5
 
 
 def text_profiles(lengths: Sequence[int], longest: int, tokens: int, goal: Goal) -> list[tuple[int, int]]:
@@ -43,6 +44,8 @@ def text_profiles(lengths: Sequence[int], longest: int, tokens: int, goal: Goal)
     while gaps := [size for size in sizes if size < longest and min(it for it in sizes if it > size) > 4 * size]:
         sizes.add(4 * min(gaps))  # So that texts unlike the samples waste no more than that.
     alone = min(longest, 32 * math.ceil(np.percentile(lengths, _ALONE_PERCENTILE) / 32))
+    if longest <= _NEARLY_AS_LONG * alone:
+        alone = longest  # That costs each text little, where a longer one would wait for a whole batch.
     rows = [min(max(tokens // length // 8 * 8, USUAL_BATCH_SIZE), _MOST_ROWS) for length in sorted(sizes)]
     few = min(max(tokens // 4 // alone, USUAL_BATCH_SIZE), _FEW_ROWS)  # For a small call, and for the last of many.
     return [(1, alone), (few, alone), *zip(rows, sorted(sizes), strict=True)]

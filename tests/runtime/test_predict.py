@@ -215,3 +215,8 @@ def test_profiles_do_not_multiply_and_stand_beside_an_axis(cli):
     assert len(profiles("--profile", "batch=1", "--profile", "batch=2", "--axis", "length=4,5")) == 4
     for wrong in ("batch", "batch=1,batch=2", "rows=4", "batch=x"):
         cli("build", "recipe.py", "weights.safetensors", "--profile", wrong, code=2)
+
+
+@pytest.mark.parametrize(("usual", "alone"), [(180, 256), (60, 64)])
+def test_the_profile_for_one_text_takes_any_text_where_that_costs_little(usual, alone):
+    assert text_profiles([usual] * 99 + [256], 256, 16384, Goal.THROUGHPUT)[0] == (1, alone)
