@@ -117,8 +117,8 @@ class Stack:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def __getitem__(self, chosen: Array) -> "Stack":
-        return Stack([self.rows[at] for at in chosen])
+    def __getitem__(self, chosen: Array | slice) -> "Stack":
+        return Stack(self.rows[chosen] if isinstance(chosen, slice) else [self.rows[at] for at in chosen])
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.stack(self.rows, dtype=dtype)

@@ -97,8 +97,9 @@ def sorted_batches(
 def collated(batch: PlannedBatch, encoded: Encoded, processor: Processor, io: EngineIO) -> Arrays:
     """Gather a batch's inputs, in the plan's types. Rows that only fill it up repeat the others."""
     rows = batch.items if len(batch.items) == batch.rows else np.resize(batch.items, batch.rows)
-    if encoded.lengths is None:
-        return {name: array[rows] for name, array in encoded.arrays.items()}
+    if encoded.lengths is None:  # Such items keep their order, so a batch that they fill needs no copy.
+        chosen = slice(rows[0], rows[-1] + 1) if rows is batch.items else rows
+        return {name: array[chosen] for name, array in encoded.arrays.items()}
     return {
         name: with_length(array, batch.length, processor, processor.fills[name])[rows].astype(io.inputs[name].dtype)
         for name, array in encoded.arrays.items()

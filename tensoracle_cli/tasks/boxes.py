@@ -80,9 +80,11 @@ def yolo_detections(
     letterbox = processor.real if isinstance(processor, Frames) else processor
     assert isinstance(letterbox, Letterbox)
     found = _on_the_canvas(name, output, letterbox.settings, confidence)
-    if isinstance(processor, Frames):
-        found["boxes"] = letterbox.fit(processor.size).undone(found["boxes"], processor.size)
-    return found | {"boxes": processor.fit(picture).undone(found["boxes"], picture)}
+    given = processor.size if isinstance(processor, Frames) else picture
+    found["boxes"] = letterbox.fit(given).undone(found["boxes"], given)
+    if given != picture:  # It was put on a frame first.
+        found["boxes"] = processor.fit(picture).undone(found["boxes"], picture)
+    return found
 
 
 def detr_detections(logits: Array, centres: Array, picture: Size, most: int | None, confidence: float) -> Detections:

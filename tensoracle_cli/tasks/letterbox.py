@@ -1,7 +1,7 @@
 """Pictures for a YOLO file: scaled to fit, and centred on grey. Its metadata gives the size and the names."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,8 +11,8 @@ from tensoracle_cli.arrays import Array
 from tensoracle_cli.errors import InputError
 from tensoracle_cli.hub.file_names import YOLO
 from tensoracle_cli.hub.settings import read_settings
-from tensoracle_cli.tasks.pictures import PictureProcessor, Size
-from tensoracle_cli.tasks.processor import Inputs
+from tensoracle_cli.tasks.pictures import PictureProcessor, Size, pixels_of
+from tensoracle_cli.tasks.processor import Encoded, Inputs, Place
 
 GREY = 114
 _FORMAT = 1
@@ -65,10 +65,9 @@ class Fit(NamedTuple):
     def undone(self, boxes: Array, picture: Size) -> Array:
         """Take corners on the canvas to the picture's own pixels."""
         height, width = picture
-        moved = (boxes - np.array([self.left, self.top] * 2, np.float32)) * np.array(
-            [width / self.width, height / self.height] * 2, np.float32
-        )
-        return moved.clip(0, np.array([width, height] * 2, np.float32))
+        pairs = (self.left, self.top), (width / self.width, height / self.height), (width, height)
+        origin, scale, end = np.array([pair * 2 for pair in pairs], np.float32)
+        return np.minimum(np.maximum((boxes - origin) * scale, 0), end)
 
 
 class Letterbox(PictureProcessor):
@@ -81,8 +80,17 @@ class Letterbox(PictureProcessor):
         return Fit.of(picture, self.settings.size, stretches=self.settings.is_detr)
 
     def arrays_of(self, pictures: Sequence[Array], place: str) -> dict[str, Any]:
-        batch = np.empty((len(pictures), pictures[0].shape[2], *self.settings.size), np.float32)
+        return self._encoded(pictures, len(pictures)).arrays
+
+    def encode(self, items: Sequence[Any], place: Place) -> list[Encoded]:
+        return [self._encoded((pixels_of(item, self.mode, place(at)) for at, item in enumerate(items)), len(items))]
+
+    def _encoded(self, pictures: Iterable[Array], count: int) -> Encoded:
+        """Write each picture straight into its row. A copy of the batch would take longer than an inference."""
+        batch = np.empty((count, 1 if self.mode == "L" else 3, *self.settings.size), np.float32)
+        sizes = []
         for pixels, row in zip(pictures, batch, strict=True):
-            painted = self.fit(pixels.shape[:2]).painted(pixels, self.settings.size)
+            sizes.append(pixels.shape[:2])
+            painted = self.fit(sizes[-1]).painted(pixels, self.settings.size)
             np.divide(painted.transpose(2, 0, 1), np.float32(255), out=row)
-        return {self._input: batch}
+        return Encoded({self._input: batch}, details=sizes)

@@ -19,6 +19,7 @@ from tensoracle_cli import InputError, load
 from tensoracle_cli.evaluation.job_timing import Goal, Job
 from tensoracle_cli.ir.tails import split_off_tail, tail_from_json, tail_to_json
 from tensoracle_cli.oracle.evaluate import Oracle
+from tensoracle_cli.runtime import batching
 from tensoracle_cli.ship.folder_model import folder_variant
 
 GATE = ("check", "yolo.onnx", "--samples", "pictures", "-p", "fp16", "--max", "map_drop=0.02", "--json")
@@ -219,3 +220,15 @@ def test_the_whole_job_on_frames_can_be_timed(cli):
         traffic = job.traffic(model.program.serving, Goal.THROUGHPUT)
         assert traffic.batches[0]["frames"].shape[1:] == (120, 160, 3)
         assert job.host_ms(model.program, Goal.LATENCY) > 0
+
+
+def test_a_batch_of_pictures_reaches_the_program_without_a_copy(cli):
+    write_pictures()
+    detector_folder(cli)
+    with load("best", device="cpu") as model:
+        processor = model.task.processor
+        (encoded,) = processor.encode(sorted(Path("pictures").iterdir())[:5], str)
+        for batch in batching.sorted_batches(model.program.serving, processor, encoded):
+            (sent,) = batching.collated(batch, encoded, processor, model.io).values()
+            assert np.shares_memory(sent, encoded.arrays["images"])
+            np.testing.assert_array_equal(sent, encoded.arrays["images"][batch.items])
