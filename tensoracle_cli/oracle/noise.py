@@ -13,8 +13,8 @@ from tensoracle_cli.oracle.evaluate import Oracle
 _PER_TERM = 1.1e-8  # The most that has been measured in one product.
 _LEAST, _MOST = 3e-7, 3.5e-5  # TF32 gives 3e-4, and must still stand out by more than a factor of 4.
 # Tensor cores round each partial sum towards zero. That error has one sign, so it adds up from layer to layer.
-# Its size is under half of a product's level. With the gate's factor of 4, this share allows about twice that.
-_SHRINKING = 0.25
+# Its size is under half of a product's level. With the gate's factor of 4, this share allows 1.5 times that.
+_SHRINKING = 0.18
 
 
 class NoisyOracle(Oracle):
