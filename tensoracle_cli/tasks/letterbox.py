@@ -65,9 +65,9 @@ class Fit(NamedTuple):
     def undone(self, boxes: Array, picture: Size) -> Array:
         """Take corners on the canvas to the picture's own pixels."""
         height, width = picture
-        pairs = (self.left, self.top), (width / self.width, height / self.height), (width, height)
-        origin, scale, end = np.array([pair * 2 for pair in pairs], np.float32)
-        return np.minimum(np.maximum((boxes - origin) * scale, 0), end)
+        origin = np.array([self.left, self.top] * 2, np.float32)
+        scale = np.array([width / self.width, height / self.height] * 2, np.float32)
+        return ((boxes - origin) * scale).clip(0, np.array([width, height] * 2, np.float32))
 
 
 class Letterbox(PictureProcessor):

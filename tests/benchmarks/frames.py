@@ -31,6 +31,9 @@ def write_frames():
     for number in range(24):
         noisy = np.asarray(scene) + random.integers(-1, 2, size=(720, 1280, 3))
         Image.fromarray(noisy.clip(0, 255).astype(np.uint8)).save(f"frames/{number}.bmp")
+
+
+def read_frames():
     return [np.asarray(Image.open(f"frames/{number}.bmp")).copy() for number in range(8)]
 
 
@@ -54,7 +57,8 @@ def write_model(frames):
 
 def make(card=None):
     """With a card's name, the plans are built with no GPU."""
-    write_model(write_frames())
+    write_frames()
+    write_model(read_frames())
     line = ("optimize", "yolo11s.onnx", "--samples", "frames", "--min", "map_agreement=0.05", "-p", "fp16")
     line += ("--goal", "latency", *(("--sm", card) if card else ()))
     for flags in (("--frame", "1280x720", "-o", "framed"), ("-o", "plain")):
@@ -62,7 +66,7 @@ def make(card=None):
 
 
 def compare():
-    frames = [np.asarray(Image.open(f"frames/{number}.bmp")).copy() for number in range(8)]
+    frames = read_frames()
     models = {"with --frame": tensoracle_cli.load("framed"), "without": tensoracle_cli.load("plain")}
     assert all((each.device, each.precision) == ("gpu", "fp16") for each in models.values())
     sides = {name: (each.predict, frames) for name, each in models.items()}

@@ -167,6 +167,14 @@ def test_an_engine_far_outside_the_predicted_range_is_called_out(held, predicted
     assert said in problem if said else problem is None
 
 
+def engines_and_noisy_errors(body, x, engines_output, **weights):
+    """The errors of an engine's output `y`, and those of the noisy oracle's, against the exact oracle."""
+    name, file = recipe(body, **weights)
+    graph = LoadedModel(Source(Path(name), (Path(file),)), Target.here(), Samples()).at(BuildConfig()).graph
+    exact = [Oracle(graph).run({"x": x})]
+    return tally([{"y": engines_output}], exact), tally([NoisyOracle(graph).run({"x": x})], exact)
+
+
 @pytest.mark.parametrize(("product_error", "is_wrong"), [(7e-6, False), (3e-4, True)], ids=["right", "TF32"])
 def test_fp32_is_held_to_what_the_network_makes_of_a_right_engines_errors(product_error, is_wrong):
     """The output is a small difference of two products, which magnifies their errors a hundredfold."""
@@ -176,11 +184,8 @@ def test_fp32_is_held_to_what_the_network_makes_of_a_right_engines_errors(produc
     """
     a, x = normal(64, 1024), normal(8, 1024)
     b = a + 0.01 * normal(64, 1024, seed=1)
-    name, weights = recipe(body, a__weight=a, b__weight=b)
-    graph = LoadedModel(Source(Path(name), (Path(weights),)), Target.here(), Samples()).at(BuildConfig()).graph
-    exact = [Oracle(graph).run({"x": x})]
-    engine = tally([{"y": x @ a.T * (1 + product_error * normal(8, 64)) - x @ b.T}], exact)
-    noisy = tally([NoisyOracle(graph).run({"x": x})], exact)
+    y = x @ a.T * (1 + product_error * normal(8, 64)) - x @ b.T
+    engine, noisy = engines_and_noisy_errors(body, x, y, a__weight=a, b__weight=b)
     assert soundness.assess(engine, [], [], 1024)["y"].problem
     assert bool(soundness.assess(engine, [], [], 1024, noisy)["y"].problem) == is_wrong
 
@@ -208,9 +213,5 @@ def test_sums_that_are_rounded_towards_zero_in_many_layers_are_no_wrong_engine(p
         model.output("y", x)
     """
     a, x = np.linalg.qr(normal(512, 512))[0].copy(), normal(2, 512)
-    name, weights = recipe(body, a__weight=a)
-    graph = LoadedModel(Source(Path(name), (Path(weights),)), Target.here(), Samples()).at(BuildConfig()).graph
-    exact = [Oracle(graph).run({"x": x})]
-    engine = tally([{"y": reduce(product, [a] * 200, x)}], exact)
-    noisy = tally([NoisyOracle(graph).run({"x": x})], exact)
+    engine, noisy = engines_and_noisy_errors(body, x, reduce(product, [a] * 200, x), a__weight=a)
     assert bool(soundness.assess(engine, [], [], 512, noisy)["y"].problem) == is_wrong
