@@ -45,6 +45,7 @@ def test_as_a_recipes_weights_it_builds_at_its_own_precision_and_errs_as_its_lib
     assert built.json["precision"] == PRECISIONS[name]
     (own,) = PRECISIONS[name].split("-")[:-1] or ["fp32"]  # The libraries simulate in fp32.
     if (theirs := expected(made, name)["error"]) and name != "compressed-fp8-block":
+        pytest.importorskip("torch", reason="the original needs the extra [hub]")
         found = checked(cli, made, recipe, made / name, *settings, *ids, "-p", own)
         assert error_of(found, own) == pytest.approx(theirs, rel=0.15)
 
@@ -57,6 +58,7 @@ def test_as_the_model_it_errs_as_its_library_does(cli, made, name):
     assert found.json["precisions"][PRECISIONS[name]]["quantized_share"] > 0.9
 
 
+@needs_hub
 @pytest.mark.parametrize("format", ["fp8", "int8"])
 def test_a_file_of_ranges_serves_as_scales(cli, made, ids, format):
     name = f"modelopt-{format}-amax"
@@ -66,6 +68,7 @@ def test_a_file_of_ranges_serves_as_scales(cli, made, ids, format):
     assert error_of(found, format) == pytest.approx(expected(made, name)["error"], rel=0.15)
 
 
+@needs_hub
 def test_a_limit_on_rounded_weights_needs_another_reference(cli, made, ids):
     command = ("check", LLAMA[0], made / "modelopt-fp8", *LLAMA[1:], *ids, "--shape", "*=16x48", "-p", "fp8")
     limit = ("--max-rel-l2", 0.9 * expected(made, "modelopt-fp8")["error"])
