@@ -13,7 +13,7 @@ from tensoracle_cli.tasks.pictures import Size
 from tensoracle_cli.tasks.scores import activated
 
 Detections = dict[str, Array]  # "boxes", "scores" and "labels".
-CANDIDATES = "candidates"  # A plan's own choice of the best raw boxes: centre, size, score and class.
+CANDIDATES = "candidates"  # A plan's raw boxes, each with its best class alone: centre, size, score and class.
 # These two are Ultralytics' own.
 _MOST_BOXES = 300
 _SAME_OBJECT = 0.7  # The intersection over union above which the worse of two boxes of one class goes.
@@ -27,6 +27,14 @@ def checked_confidence(confidence: Any) -> float:
     ):
         raise InputError(f"confidence is a number from 0 to 1, not {confidence!r:.40}")
     return float(confidence)
+
+
+def class_step(classes: int) -> float:
+    """Give what a class's number is multiplied by in `candidates`. Being a power of two, it rounds nothing.
+
+    The result is under 1, as a score is. So where two classes tie and swap, the output's error stays small.
+    """
+    return 0.5 ** classes.bit_length()
 
 
 def _corners(centres: Array) -> Array:
@@ -57,8 +65,9 @@ def _on_the_canvas(name: str, output: Array, settings: YoloSettings, confidence:
     """Give one picture's boxes, in the pixels of the network's input."""
     classes = len(settings.names)
     if name == CANDIDATES:
-        likely = output[output[:, 4] > confidence]
-        return _without_overlaps(_best(_corners(likely[:, :4]), likely[:, 4], likely[:, 5], confidence))
+        likely = output[:, output[4] > confidence].T
+        labels = likely[:, 5] / class_step(classes)
+        return _without_overlaps(_best(_corners(likely[:, :4]), likely[:, 4], labels, confidence))
     if settings.is_detr:
         scores = output[:, 4:]
         scores, labels = scores.T if settings.has_final_boxes else (scores.max(1), scores.argmax(1))

@@ -215,7 +215,9 @@ class YoloDetection(Detection):
 
         from tensoracle_cli.tasks.boxes import CANDIDATES
 
-        if not (self._settings.has_final_boxes or self._settings.is_detr or CANDIDATES in outputs):
+        if CANDIDATES in outputs:  # Of classes that tie, an engine may take any.
+            return {CANDIDATES: outputs[CANDIDATES][:, :5]}
+        if not (self._settings.has_final_boxes or self._settings.is_detr):
             return outputs
         return {name: np.sort(array[..., 4], 1) for name, array in outputs.items()}
 

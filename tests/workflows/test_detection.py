@@ -21,6 +21,7 @@ from tensoracle_cli.ir.tails import split_off_tail, tail_from_json, tail_to_json
 from tensoracle_cli.oracle.evaluate import Oracle
 from tensoracle_cli.runtime import batching
 from tensoracle_cli.ship.folder_model import folder_variant
+from tensoracle_cli.tasks.boxes import class_step
 
 GATE = ("check", "yolo.onnx", "--samples", "pictures", "-p", "fp16", "--max", "map_drop=0.02", "--json")
 
@@ -167,6 +168,49 @@ def test_a_plan_for_frames_is_judged_against_the_real_processor(cli):
         answers = model.predict(pictures())
     kept = [at for at in range(len(truths)) if at % 3 < 2]  # The others' squares are too small once on a frame.
     require_found([answers[at] for at in kept], [truths[at] for at in kept])
+
+
+def test_a_frames_boxes_keep_their_places_so_a_limit_on_the_tensor_means_something(cli):
+    write_pictures(sizes=[(160, 120)])
+    gate = ("check", write_detector(), "--frame", "160x120", "--samples", "pictures", "-p", "fp32", "-p", "fp16")
+    cli(*gate, "--max-rel-l2", 0.005)
+    cli(*gate, "--max-rel-l2", 1e-6, code=1)
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+def test_a_plan_for_frames_loses_no_box_and_rounds_no_class(cli, precision):
+    """Each of 1,600 cells has a box of its own, which is of a class that a narrow float cannot count to."""
+    classes, side = 2051, 40
+    rows, columns = np.indices((side, side)).reshape(2, -1)
+    raw = np.zeros((1, 4 + classes, side**2), np.float32)
+    raw[0, :4] = [columns + 0.5, rows + 0.5, *np.ones((2, side**2))]
+    raw[0, -2] = 0.5
+    body = "grey = ReduceMean <axes = [1]> (images)\nflat = Reshape(grey, shape)\nlittle = Mul(flat, tiny)"
+    text = f"g (float[n, 3, 40, 40] images) => (float[n, 2055, 1600] output0) {{ {body}\noutput0 = Add(little, raw) }}"
+    model = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 17]> {text}')
+    constants = {"raw": raw, "shape": np.array([0, 1, -1]), "tiny": np.float32(0.01)}
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(it, name) for name, it in constants.items())
+    about = {"task": "detect", "stride": 1, "imgsz": [side, side], "names": {at: str(at) for at in range(classes)}}
+    onnx.helper.set_model_props(model, {key: str(value) for key, value in about.items()})
+    onnx.save(model, "many.onnx")
+    np.savez("frame.npz", frames=np.zeros((1, side, side, 3), np.uint8))
+    cli(
+        "run",
+        "many.onnx",
+        "--frame",
+        "40x40",
+        "-p",
+        precision,
+        "--input",
+        "frame.npz",
+        "--device",
+        "cpu",
+        "-o",
+        "o.npz",
+    )
+    (candidates,) = np.load("o.npz")["candidates"]
+    np.testing.assert_array_equal(candidates[:4], raw[0, :4])
+    np.testing.assert_array_equal(candidates[5] / class_step(classes), 2049)
 
 
 def test_the_halves_of_a_model_that_ends_in_nms_give_what_the_whole_does(cli):

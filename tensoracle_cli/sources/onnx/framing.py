@@ -1,4 +1,4 @@
-"""--frame: nodes before a model that do its processor's work on uint8 frames, and after it a choice of boxes."""
+"""--frame: nodes before a model that do its processor's work on uint8 frames, and after it a choice of classes."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -11,11 +11,10 @@ from tensoracle_cli.errors import InputError, UnsupportedError
 from tensoracle_cli.hub import processors
 from tensoracle_cli.process.jobs import in_child
 from tensoracle_cli.sources.onnx.editing import is_standard
-from tensoracle_cli.tasks.boxes import CANDIDATES
+from tensoracle_cli.tasks.boxes import CANDIDATES, class_step
 from tensoracle_cli.tasks.frames import FRAMES
 from tensoracle_cli.tasks.letterbox import GREY, Fit, YoloSettings
 
-_MOST_CANDIDATES = 1024  # An object has about ten raw boxes.
 _LOWEST_OPSET = 11
 
 
@@ -162,22 +161,20 @@ def _add_processor(model: Any, size: tuple[int, int], steps: _Steps) -> None:
 
 
 def _add_choice(model: Any, yolo: YoloSettings) -> None:
-    """Keep the raw boxes that score best, each with its best class. The whole output is slow to copy and search."""
+    """Keep only the best class of each raw box. The whole output is slow to copy and search.
+
+    The boxes keep their places. Ranked by score, they would change places at any rounding, and could not be compared.
+    """
     graph = model.graph
     write = _Writer(model, "choice/")
     raw = write.add("Cast", graph.output[0].name, to=TensorProto.FLOAT)
-    anchors = graph.output[0].type.tensor_type.shape.dim[2].dim_value or yolo.size[0] * yolo.size[1] // 64
-    count = min(_MOST_CANDIDATES, anchors)
     scores, labels = write.add(
         "TopK", write.slice(raw, [4], [4 + len(yolo.names)], [1]), write.constant([1]), axis=1, count=2
     )
-    _, places = write.add("TopK", scores, write.constant([count]), axis=2, count=2)
-    rows = write.add(
-        "Concat", write.slice(raw, [0], [4], [1]), scores, write.add("Cast", labels, to=TensorProto.FLOAT), axis=1
-    )
-    chosen = write.add("GatherElements", rows, write.add("Expand", places, write.constant([1, 6, 1])), axis=2)
-    write.add("Transpose", chosen, perm=(0, 2, 1))
+    step = write.constant(class_step(len(yolo.names)), np.float32)
+    classes = write.add("Mul", write.add("Cast", labels, to=TensorProto.FLOAT), step)
+    write.add("Concat", write.slice(raw, [0], [4], [1]), scores, classes, axis=1)
     write.nodes[-1].output[0] = CANDIDATES
     graph.node.extend(write.nodes)
     del graph.output[:]
-    graph.output.append(helper.make_tensor_value_info(CANDIDATES, TensorProto.FLOAT, [None, count, 6]))
+    graph.output.append(helper.make_tensor_value_info(CANDIDATES, TensorProto.FLOAT, [None, 6, None]))
