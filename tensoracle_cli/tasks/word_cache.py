@@ -6,6 +6,7 @@ The library still tokenizes every piece, but only once. Most of a text's words h
 
 import re
 import string
+import struct
 from array import array
 from collections.abc import Iterable, Sequence
 from itertools import filterfalse
@@ -16,10 +17,10 @@ import numpy as np
 from tensoracle_cli.arrays import Array
 
 _ID_BYTES = 4
-_GAP = b"\xff" * _ID_BYTES  # It can part packed ids, as no id ends in such a byte.
 _FEW_PIECES = 32  # These are not worth waking the library's threads for.
 _ENTRY_BYTES = 150  # Of a word in the cache, beside its letters and its tokens.
 _MOST_BYTES = 32 << 20  # Past this it starts again.
+_pack = struct.Struct("i").pack
 
 
 class Tokens(NamedTuple):
@@ -31,26 +32,60 @@ class Tokens(NamedTuple):
     cut_short: int  # How many texts lost their end.
 
 
+class _Known(dict[str, bytes]):
+    """The packed tokens of words and of their pieces. One that is new is learnt as it is looked up."""
+
+    __slots__ = ("_has_added_words", "_lowers_case", "_own_bytes", "_pieces_of", "_tokenize_word", "_tokenizer")
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        self._own_bytes = 0
+        # An added token is matched before the text is split. One that is a single word is not matched beside a "_".
+        added = tokenizer.get_added_tokens_decoder().values()
+        marks = set(string.punctuation).difference(*(each.content + "_" * each.single_word for each in added))
+        self._pieces_of = re.compile("[^ {0}]+|[{0}]".format(re.escape("".join(marks)))).findall
+        self._has_added_words = any(each.content.isalnum() for each in added)
+        self._lowers_case = tokenizer.normalizer.lowercase
+        self._tokenize_word = tokenizer.model.tokenize
+
+    @property
+    def is_full(self) -> bool:
+        return _ENTRY_BYTES * len(self) + self._own_bytes > _MOST_BYTES
+
+    def __missing__(self, word: str) -> bytes:
+        if word.isalnum() and word.isascii() and not self._has_added_words:  # It needs only the library's last stage.
+            tokens = self._tokenize_word(word.lower() if self._lowers_case else word)
+            packed = b"".join([_pack(token.id) for token in tokens])
+        elif len(pieces := self._pieces_of(word)) != 1:  # A new word, such as `(cats),`, seldom has a new piece.
+            packed = b"".join(map(self.__getitem__, pieces))
+        else:
+            packed = _packed(self._tokenizer.encode(word, add_special_tokens=False).ids)
+        self._own_bytes += len(word) + len(packed)
+        self[word] = packed
+        return packed
+
+    def learn_together(self, texts: Iterable[str]) -> None:
+        """Tokenize the new pieces of these texts that are not ASCII. They need all the stages, and so the threads."""
+        words = filterfalse(self.__contains__, " ".join(texts).split(" "))
+        pieces = [*{each for each in self._pieces_of(" ".join(words)) if not (each.isascii() or each in self)}]
+        if len(pieces) > _FEW_PIECES:
+            packed = [_packed(each.ids) for each in self._tokenizer.encode_batch_fast(pieces, add_special_tokens=False)]
+            self._own_bytes += sum(map(len, (*pieces, *packed)))
+            self.update(zip(pieces, packed, strict=True))
+
+
 class WordCache:
     """Threads may share one."""
 
     def __init__(self, tokenizer: Any, max_length: int) -> None:
         """`tokenizer` neither pads nor truncates."""
         self._tokenizer = tokenizer
-        self._known = {" ": _GAP}
-        self._bytes = 0
+        self._known = _Known(tokenizer)
         probe = tokenizer.encode("a")
         start = probe.sequence_ids.index(0)
         self._before = _packed(probe.ids[:start])
         self._after = _packed(probe.ids[start + probe.sequence_ids.count(0) :])
         self._room = _ID_BYTES * max_length - len(self._before + self._after)
-        # An added token is matched before the text is split. One that is a single word is not matched beside a "_".
-        added = tokenizer.get_added_tokens_decoder().values()
-        marks = set(string.punctuation).difference(*(each.content + "_" * each.single_word for each in added))
-        self._pieces = re.compile("[^ {0}]+|[ {0}]".format(re.escape("".join(marks))))
-        self._has_added_words = any(each.content.isalnum() for each in added)
-        self._lowers_case = tokenizer.normalizer.lowercase
-        self._tokenize_word = tokenizer.model.tokenize
 
     @staticmethod
     def suits(tokenizer: Any) -> bool:
@@ -68,56 +103,18 @@ class WordCache:
         )
 
     def tokens(self, texts: Sequence[str]) -> Tokens:
-        if self._bytes > _MOST_BYTES:
-            self._known, self._bytes = {" ": _GAP}, 0
+        if self._known.is_full:
+            self._known = _Known(self._tokenizer)
         known = self._known  # Another thread may start again meanwhile.
+        if others := list(filterfalse(str.isascii, texts)):
+            known.learn_together(others)
         look_up = known.__getitem__
-        whole = []
-        waiting = {}  # The words of each text that has a new one, by its index.
-        new: set[str] = set()
-        for text in texts:
-            words = text.split(" ")
-            try:
-                whole.append(b"".join(map(look_up, words)))
-            except KeyError:
-                new.update(filterfalse(known.__contains__, words))
-                waiting[len(whole)] = words
-                whole.append(b"")
-        if new:
-            self._learn_words(list(new), known)
-        for at, words in waiting.items():
-            whole[at] = b"".join(map(look_up, words))
+        whole = [b"".join(map(look_up, text.split(" "))) for text in texts]
         kept = [each[: self._room] for each in whole]
         joined = self._before + (self._after + self._before).join(kept) + self._after
         special = len(self._before + self._after)
         lengths = [(len(each) + special) // _ID_BYTES for each in kept]
         return Tokens(np.frombuffer(joined, np.int32), lengths, None, sum(len(each) > self._room for each in whole))
-
-    def _learn_words(self, words: list[str], known: dict[str, bytes]) -> None:
-        """Join each word's tokens from those of its pieces. A new word, such as `(cats),`, seldom has a new piece."""
-        pieces = self._pieces.findall(" ".join(words))
-        found = self._tokenized(set(filterfalse(known.__contains__, pieces)))
-        known.update(found)
-        joined = b"".join(map(known.__getitem__, pieces))
-        known.update(zip(words, joined.split(_GAP), strict=True))
-        # The new pieces have no more letters and tokens than the words.
-        self._bytes += _ENTRY_BYTES * (len(words) + len(found)) + 2 * (sum(map(len, words)) + len(joined))
-
-    def _tokenized(self, pieces: Iterable[str]) -> dict[str, bytes]:
-        """Have the library tokenize new pieces. Plain letters and digits need only its last stage, which is quick."""
-        found = {}
-        others = []
-        for piece in pieces:
-            if piece.isascii() and piece.isalnum() and not self._has_added_words:
-                tokens = self._tokenize_word(piece.lower() if self._lowers_case else piece)
-                found[piece] = _packed([token.id for token in tokens])
-            else:
-                others.append(piece)
-        if len(others) > _FEW_PIECES:
-            encodings = self._tokenizer.encode_batch_fast(others, add_special_tokens=False)
-        else:
-            encodings = [self._tokenizer.encode(piece, add_special_tokens=False) for piece in others]
-        return found | {piece: _packed(each.ids) for piece, each in zip(others, encodings, strict=True)}
 
 
 def _packed(ids: Sequence[int]) -> bytes:

@@ -30,7 +30,6 @@ texts_of_fragments = st.lists(
 def tokenizer_of(added=None, *, lowercase=True):
     from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers
 
-    # Some of these ids start with the byte that parts packed ids.
     tokenizer = Tokenizer(models.WordPiece({word: 255 + 128 * at for at, word in enumerate(["[UNK]", *WORDS])}))
     tokenizer.normalizer = normalizers.BertNormalizer(lowercase=lowercase)
     tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
