@@ -137,7 +137,7 @@ class Serving:
 def padded_inputs(arrays: Mapping[str, Array], computed: Array | None, shapes: Mapping[str, Shape]) -> dict[str, Array]:
     """Pad the arrays to these shapes, and add the indices that a plan which skips padding takes.
 
-    A `Stack` is left short. The rows after it keep an earlier call's frames, which change no other row.
+    A `Stack` is left short. The rows after it keep an earlier call's pictures, which change no other row.
     """
     padded = {
         name: array if isinstance(array, Stack) else np.asarray(padded_to(array, shapes[name]), order="C")

@@ -1,18 +1,19 @@
 """Pictures for a YOLO file: scaled to fit, and centred on grey. Its metadata gives the size and the names."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensoracle_cli.arrays import Array
+from tensoracle_cli.arrays import Array, Stack
 from tensoracle_cli.errors import InputError
 from tensoracle_cli.hub.file_names import YOLO
 from tensoracle_cli.hub.settings import read_settings
 from tensoracle_cli.tasks.pictures import PictureProcessor, Size, pixels_of
 from tensoracle_cli.tasks.processor import Encoded, Inputs, Place
+from tensoracle_cli.threads import in_threads
 
 GREY = 114
 _FORMAT = 1
@@ -80,17 +81,17 @@ class Letterbox(PictureProcessor):
         return Fit.of(picture, self.settings.size, stretches=self.settings.is_detr)
 
     def arrays_of(self, pictures: Sequence[Array], place: str) -> dict[str, Any]:
-        return self._encoded(pictures, len(pictures)).arrays
+        return {self._input: np.stack(list(map(self._row_of, pictures)))}
 
     def encode(self, items: Sequence[Any], place: Place) -> list[Encoded]:
-        return [self._encoded((pixels_of(item, self.mode, place(at)) for at, item in enumerate(items)), len(items))]
+        def prepared(at: int) -> tuple[Array, Size]:
+            pixels = pixels_of(items[at], self.mode, place(at))
+            return self._row_of(pixels), pixels.shape[:2]
 
-    def _encoded(self, pictures: Iterable[Array], count: int) -> Encoded:
-        """Write each picture straight into its row. A copy of the batch would take longer than an inference."""
-        batch = np.empty((count, 1 if self.mode == "L" else 3, *self.settings.size), np.float32)
-        sizes = []
-        for pixels, row in zip(pictures, batch, strict=True):
-            sizes.append(pixels.shape[:2])
-            painted = self.fit(sizes[-1]).painted(pixels, self.settings.size)
-            np.divide(painted.transpose(2, 0, 1), np.float32(255), out=row)
-        return Encoded({self._input: batch}, details=sizes)
+        rows, sizes = zip(*in_threads(prepared, range(len(items))), strict=True)
+        arrays: dict[str, Any] = {self._input: Stack(list(rows))}
+        return [Encoded(arrays, details=sizes)]
+
+    def _row_of(self, pixels: Array) -> Array:
+        painted = self.fit(pixels.shape[:2]).painted(pixels, self.settings.size)
+        return np.divide(painted.transpose(2, 0, 1), np.float32(255), order="C")

@@ -17,6 +17,7 @@ from tensoracle_cli.errors import InputError, listing, summary
 from tensoracle_cli.files import require_file
 from tensoracle_cli.hub import processors
 from tensoracle_cli.tasks.processor import Encoded, Inputs, Place, Processor, SizeBounds, by_shape
+from tensoracle_cli.threads import in_threads
 
 SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".avif", ".ppm", ".pgm")
 MAX_PIXELS = 80_000_000
@@ -51,6 +52,10 @@ class PictureProcessor(Processor):
         channels = next((axes[1] for axes in inputs.values() if len(axes) == 4), None)
         self.mode = "L" if channels == SizeBounds(1, 1) else "RGB"
 
+    def threads_for(self, item: Any) -> int:
+        """Each window shares its pictures among threads of its own. A second fills the gaps in their work."""
+        return 2
+
     @abstractmethod
     def arrays_of(self, pictures: Sequence[Array], place: str) -> dict[str, Any]:
         """Make one batch from pictures of eight bits, whose channels come last. `place` names the first."""
@@ -59,12 +64,13 @@ class PictureProcessor(Processor):
         return tuple(details)
 
     def encode(self, items: Sequence[Any], place: Place) -> list[Encoded]:
-        alone = [self.batch_of([item], partial(_always, place(at))) for at, item in enumerate(items)]
+        alone = in_threads(lambda at: self.batch_of([items[at]], partial(_always, place(at))), range(len(items)))
         rows = [{name: array[0] for name, array in each.arrays.items()} for each in alone]
         return alone if len(alone) == 1 else by_shape(rows, [each.details[0] for each in alone])
 
     def batch_of(self, items: Sequence[Any], place: Place) -> Encoded:
-        pictures = [pixels_of(item, self.mode, place(at)) for at, item in enumerate(items)]
+        to_decode = sum(not isinstance(item, np.ndarray) for item in items)
+        pictures = in_threads(lambda at: pixels_of(items[at], self.mode, place(at)), range(len(items)), to_decode)
         return Encoded(self.arrays_of(pictures, place(0)), details=[picture.shape[:2] for picture in pictures])
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tensoracle_cli.arrays import Array
-from tensoracle_cli.errors import UnsupportedError, listing
+from tensoracle_cli.errors import ExecutionError, UnsupportedError, listing
 
 _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {  # By PyTorch's names.
     "Identity": lambda x: x,
@@ -37,3 +37,11 @@ def best_classes(logits: Array, config: Mapping[str, Any]) -> list[dict[str, Any
         {"label": names.get(str(number), f"LABEL_{number}"), "score": score}
         for number, score in zip(logits.argmax(1).tolist(), scores.tolist(), strict=True)
     ]
+
+
+def finite(values: Array) -> Array:
+    """Refuse what would pass for a picture with nothing in it."""
+    if not np.isfinite(values).all():
+        hint = "`check FOLDER` on the same pictures shows where it overflows."
+        raise ExecutionError("the model's outputs for a picture are not finite, so it has no answer", hint=hint)
+    return values

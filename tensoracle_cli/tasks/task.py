@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from tensoracle_cli.declaration import EngineIO
-from tensoracle_cli.errors import ExecutionError, InputError, listing
+from tensoracle_cli.errors import InputError, listing
 from tensoracle_cli.hub import sentence_models
 from tensoracle_cli.hub.file_names import CONFIG
 from tensoracle_cli.hub.settings import own_settings, read_settings
@@ -174,15 +174,16 @@ class Detection(Task):
         from tensoracle_cli.tasks.boxes import checked_confidence
 
         confidence = checked_confidence(options.get("confidence", USUAL_CONFIDENCE))
-        return [self._detections(result.outputs, row, size, confidence) for row, size in enumerate(result.details)]
+        return self._detections(result, confidence)
 
-    def _detections(self, outputs: "Mapping[str, Array]", row: int, size: tuple[int, ...], confidence: float) -> Any:
+    def _detections(self, result: BatchResult, confidence: float) -> list[Any]:
         from tensoracle_cli.tasks.boxes import detr_detections
 
-        logits = _finite(outputs["logits"][row])
-        has_softmax = logits.shape[1] == (len(self.class_names) or 2) + 1
-        most = None if has_softmax else len(logits) if self._keeps_every_query else 100
-        return detr_detections(logits, _finite(outputs["pred_boxes"][row]), size, most, confidence)
+        logits = result.outputs["logits"]
+        has_softmax = logits.shape[2] == (len(self.class_names) or 2) + 1
+        most = None if has_softmax else logits.shape[1] if self._keeps_every_query else 100
+        pictures = zip(logits, result.outputs["pred_boxes"], result.details, strict=True)
+        return [detr_detections(*each, most, confidence) for each in pictures]
 
     def comparable(self, outputs: "Mapping[str, Array]") -> "Mapping[str, Array]":
         import numpy as np
@@ -204,11 +205,11 @@ class YoloDetection(Detection):
     def class_names(self) -> Sequence[str]:
         return self._settings.names
 
-    def _detections(self, outputs: "Mapping[str, Array]", row: int, size: tuple[int, ...], confidence: float) -> Any:
+    def _detections(self, result: BatchResult, confidence: float) -> list[Any]:
         from tensoracle_cli.tasks.boxes import yolo_detections
 
-        name, output = next(iter(outputs.items()))
-        return yolo_detections(name, _finite(output[row]), self.processor, size, confidence)  # type: ignore[arg-type]
+        name, output = next(iter(result.outputs.items()))
+        return yolo_detections(name, output, self.processor, result.details, confidence)  # type: ignore[arg-type]
 
     def comparable(self, outputs: "Mapping[str, Array]") -> "Mapping[str, Array]":
         import numpy as np
@@ -220,16 +221,6 @@ class YoloDetection(Detection):
         if not (self._settings.has_final_boxes or self._settings.is_detr):
             return outputs
         return {name: np.sort(array[..., 4], 1) for name, array in outputs.items()}
-
-
-def _finite(values: "Array") -> "Array":
-    """Refuse what would pass for a picture with nothing in it."""
-    import numpy as np
-
-    if not np.isfinite(values).all():
-        hint = "`check FOLDER` on the same pictures shows where it overflows."
-        raise ExecutionError("the model's outputs for a picture are not finite, so it has no answer", hint=hint)
-    return values
 
 
 class Segmentation(Task):
@@ -249,13 +240,14 @@ class Segmentation(Task):
         import numpy as np
 
         from tensoracle_cli.metrics.maps import class_map
+        from tensoracle_cli.tasks.scores import finite
 
         scores = next(iter(result.outputs.values())) if len(result.outputs) == 1 else result.outputs.get("logits")
         if scores is None or scores.ndim != 4:
             return super().decode(result)
         scores = np.moveaxis(scores, own_settings(self.folder).get("class_axis", 1), 1)
         sizes = map(self.processor.size_of, result.details)
-        return [class_map(_finite(each), size or each.shape[1:]) for each, size in zip(scores, sizes, strict=True)]
+        return [class_map(finite(each), size or each.shape[1:]) for each, size in zip(scores, sizes, strict=True)]
 
 
 class UserTask(Task):

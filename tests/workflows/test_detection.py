@@ -274,5 +274,5 @@ def test_a_batch_of_pictures_reaches_the_program_without_a_copy(cli):
         (encoded,) = processor.encode(sorted(Path("pictures").iterdir())[:5], str)
         for batch in batching.sorted_batches(model.program.serving, processor, encoded):
             (sent,) = batching.collated(batch, encoded, processor, model.io).values()
-            assert np.shares_memory(sent, encoded.arrays["images"])
-            np.testing.assert_array_equal(sent, encoded.arrays["images"][batch.items])
+            (conformed,) = model.program.serving.conformed({"images": sent}).values()
+            assert list(map(id, conformed.rows)) == [id(encoded.arrays["images"].rows[at]) for at in batch.items]
