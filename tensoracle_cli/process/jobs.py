@@ -3,6 +3,7 @@
 That contains a crash in native code, and keeps PyTorch, which never gives its memory back, out of the command.
 """
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -21,6 +22,7 @@ from tensoracle_cli.process import progress
 from tensoracle_cli.process.streams import secure_streams
 
 T = TypeVar("T")
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000  # At Python's default, a tenth of an export's time goes in seeking garbage.
 # What a new Python needs in its environment, only as it starts.
 _AT_THE_START = {
     "PYTHONSAFEPATH": __name__,  # It imports no user's file in the working folder, such as `random.py`.
@@ -89,6 +91,7 @@ def be_silent() -> None:
 
 
 def _send_all(writer: Any, generator: Callable[..., Iterable[object]], arguments: tuple[Any, ...]) -> None:
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     secure_streams()
     os.dup2(2, 1)  # The command's stdout may be JSON.
     sys.stdout = sys.stderr

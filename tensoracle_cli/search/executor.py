@@ -9,7 +9,7 @@ from functools import cache, partial, reduce
 from pathlib import Path
 
 from tensoracle_cli.engine.device import Device
-from tensoracle_cli.errors import BuildError, ExecutionError, InputError, TensoracleError
+from tensoracle_cli.errors import BuildError, ExecutionError, InputError, OracleLacksError, TensoracleError
 from tensoracle_cli.evaluation.defects import overflow_matters
 from tensoracle_cli.evaluation.gate import Gate, is_skippable
 from tensoracle_cli.evaluation.job_timing import Goal
@@ -175,6 +175,12 @@ class Executor:
 
     def _check_samples(self, job: Job) -> Changed:
         require_searchable(self._judge, self._limits, [each.precision for each in self._trials])
+        return [job.trial]
+
+    def _predict(self, job: Job) -> Changed:
+        if self._judge.backend.kind == "gpu":  # On the CPU, the oracle confirms only one sample.
+            with suppress(OracleLacksError):
+                self._judge.outputs(job.trial.config)
         return [job.trial]
 
     def _judge_held_out(self, job: Job) -> Changed:
@@ -351,6 +357,7 @@ _ACTIONS: dict[Action, Callable[[Executor, Job], Changed]] = {
     Action.DESCRIBE: Executor._describe,
     Action.JUDGE_ONE_SAMPLE: Executor._judge_one_sample,
     Action.CHECK_SAMPLES: Executor._check_samples,
+    Action.PREDICT: Executor._predict,
     Action.JUDGE: Executor._judge_held_out,
     Action.TIME: Executor._time,
     Action.CONFIRM: Executor._confirm,

@@ -44,7 +44,7 @@ def most_builders(model: LoadedModel, weight_bytes: int) -> int:
         return 0
     by_host = memory_estimate.memory_bytes() // 2 // (memory_estimate.COPIES_IN_A_BUILD * weight_bytes + _PROCESS_BYTES)
     by_gpu = cuda.free_bytes(model.target.gpu) // 2 // (weight_bytes + _PROCESS_BYTES)
-    return min(3 * (os.cpu_count() or 1) // 4, by_host, by_gpu)
+    return min(os.cpu_count() or 1, by_host, by_gpu)
 
 
 class _Build:

@@ -20,6 +20,8 @@ SAME_SPEED = 1.02
 # a format gains a tenth or so. The whole job would then gain less than its own noise.
 _GPU_BOUND = 2.0
 _HOST_BOUND = "it was not built, as in fp16 the host sets the pace as much as the GPU does. -p tries it anyway"
+_FP32_AT_BEST = 2.0  # Its GPU time over fp16's, on full batches. It moves twice the bytes, and has no tensor cores.
+_FP32_IS_SLOWER = "it was not built, as fp16 passes, and fp32 would slow the job. -p fp32 times it anyway"
 _STOPPED = "the search was stopped before it was judged"
 
 
@@ -83,7 +85,7 @@ class SearchSettings(NamedTuple):
 class Standings:
     def __init__(self, trials: Sequence[Trial], settings: SearchSettings) -> None:
         self.by_number = trials
-        self.spared = _spared(trials) if settings.may_be_host_bound else []
+        self.spared = _spared(trials, settings) if settings.may_be_host_bound else []
         self.trials = [each for each in trials if each not in self.spared]
         self.settings = settings
         # Each precision's latest trial that has passed, or else that has been judged, with no changes for speed.
@@ -96,6 +98,9 @@ class Standings:
         self.faster_forms = [each for each in trials if each.changes and each.gain and each.reason is None]
         self.fastest = best_of([*self.current.values(), *self.faster_forms])
         self._tries_all = settings.is_thorough and not settings.on_gpu
+
+    def has_done(self, action: Action) -> bool:
+        return any(action in each.done for each in self.trials)
 
     def unfitted(self) -> list[Trial]:
         """List the trials that have codes to fit, the fastest first."""
@@ -169,14 +174,19 @@ class Standings:
         ]
 
 
-def _spared(trials: Sequence[Trial]) -> list[Trial]:
-    """List the precisions that wait for fp16. If that passes, and the host takes about as long, they gain little."""
+def _spared(trials: Sequence[Trial], settings: SearchSettings) -> list[Trial]:
+    """List the precisions that wait for fp16, or that its times have ruled out. Their profiles are slow to compile.
+
+    A lower one gains only where the GPU sets the pace, and fp32 is as fast only where the host does.
+    """
     fp16 = next((each for each in trials if each.precision == FP16), None)
     if fp16 is None or fp16.failure or fp16.passed is False:
         return []
-    if fp16.gpu_ms and fp16.gpu_ms > _GPU_BOUND * fp16.host.ms:
-        return []
-    return [each for each in trials if each.precision not in (FP32, FP16) and not each.done]
+    gpu_ms = fp16.gpu_ms
+    needs_lower = gpu_ms and gpu_ms > _GPU_BOUND * fp16.host.ms
+    needs_fp32 = settings.has_deadline or (gpu_ms and _FP32_AT_BEST * gpu_ms <= SAME_SPEED * fp16.host.ms)
+    waiting = (each for each in trials if each.precision != FP16 and not each.done)
+    return [each for each in waiting if not (needs_fp32 if each.precision == FP32 else needs_lower)]
 
 
 def _standing(trial: Trial) -> int:
@@ -224,8 +234,11 @@ def outcome_of(trials: Sequence[Trial], settings: SearchSettings) -> SearchOutco
     tried = [each for each in trials if each.changes and (each.gain or each.failure)]
     steps = [each if each in kept else replace(each, reason=each.reason or _why_not_kept(each, now)) for each in tried]
     fp16 = now.current.get(FP16)
-    why_spared = _HOST_BOUND if fp16 and fp16.status is Status.CONFIRMED and fp16.gpu_ms else _STOPPED
-    candidates = [*map(explained, now.current.values()), *(replace(each, reason=why_spared) for each in now.spared)]
+    candidates = list(map(explained, now.current.values()))
+    for each in now.spared:
+        why = _FP32_IS_SLOWER if each.precision == FP32 else _HOST_BOUND
+        is_ruled_out = fp16 and fp16.status is Status.CONFIRMED and fp16.gpu_ms
+        candidates.insert(each.number, replace(each, reason=why if is_ruled_out else _STOPPED))
     return SearchOutcome(chosen, candidates, steps, fp16.goal_ms if fp16 else None)
 
 

@@ -17,6 +17,8 @@ def next_jobs(
     trials: Sequence[Trial], settings: SearchSettings, seconds_left: float, *, is_interrupted: bool = False
 ) -> list[Job]:
     """Give the jobs to run next, in order. There are none when the search is over. The first trial is fp32's."""
+    if seconds_left <= 0 and not any(each.passed for each in trials):
+        settings = settings._replace(has_deadline=True)  # After Ctrl-C too, fp32 is then needed.
     standings = Standings(trials, settings)
     rules = _RULES if seconds_left > 0 else _RULES_AFTER_CTRL_C if is_interrupted else _RULES_AFTER_THE_TIME
     jobs = next((jobs for rule in rules if (jobs := list(rule(standings)))), [])
@@ -66,15 +68,21 @@ def _describe(now: Standings) -> Jobs:
 
 def _secure_a_result(now: Standings) -> Jobs:
     """Judge fp32 on one sample, so that a timeout still has a result. Against another reference it needs them all."""
-    fp32 = now.trials[0]
+    fp32 = now.by_number[0]
     fully = (Action.JUDGE, Action.CONFIRM) if fp32.passed else (Action.JUDGE,)
     needed = (Action.JUDGE_ONE_SAMPLE,) if now.settings.is_fp32_exact else fully
-    actions = [action for action in (Action.PREPARE, *needed) if fp32.can(action)]
+    actions = [action for action in (Action.PREPARE, *needed) if fp32.can(action) and fp32 not in now.spared]
     return (Job(action, fp32, is_required=True) for action in actions[:1])
 
 
 def _check_samples(now: Standings) -> Jobs:
-    return _each(Action.CHECK_SAMPLES, now.trials[:1])
+    return _each(Action.CHECK_SAMPLES, [] if now.has_done(Action.CHECK_SAMPLES) else now.trials[:1])
+
+
+def _predict(now: Standings) -> Jobs:
+    """Run fp16 on the oracle while its plan is being built. Its engine is always held to that, unless it fails."""
+    fp16 = now.current.get(FP16)
+    return _each(Action.PREDICT, [fp16] if now.settings.on_gpu and fp16 and fp16.passed is None else [])
 
 
 def _confirm_early(now: Standings) -> Jobs:
@@ -154,14 +162,14 @@ def _judge_faster_forms(now: Standings) -> Jobs:
 
 
 def _vary_lowerings(now: Standings) -> Jobs:
-    is_due = now.settings.is_thorough and not any(Action.VARY_LOWERINGS in each.done for each in now.trials)
+    is_due = now.settings.is_thorough and not now.has_done(Action.VARY_LOWERINGS)
     return _each(Action.VARY_LOWERINGS, [now.fastest] if is_due and now.fastest and now.fastest.goal_ms else [])
 
 
 def _retime_finalists(now: Standings) -> Jobs:
     """Time those that come near the best in turns, with fp16, which gains are stated against."""
     best = now.fastest
-    if best and best.goal_ms and not any(Action.RETIME in each.done for each in now.trials):
+    if best and best.goal_ms and not now.has_done(Action.RETIME):
         timed = [each for each in (*now.current.values(), *now.faster_forms) if each.goal_ms and not each.failure]
         near = [each for each in timed if each.passed and (each.goal_ms or 0) <= _FINALISTS_WITHIN * best.goal_ms]
         rivals = {*near, *(each for each in timed if each is now.current.get(FP16))} - {best}
@@ -180,6 +188,7 @@ _RULES: Sequence[Callable[[Standings], Jobs]] = (
     _describe,
     _secure_a_result,
     _check_samples,
+    _predict,
     _confirm_early,
     _judge,
     _time,

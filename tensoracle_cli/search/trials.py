@@ -32,6 +32,7 @@ class Action(Enum):
     DESCRIBE = "lowering"  # Find its shares and its size.
     JUDGE_ONE_SAMPLE = "trying"
     CHECK_SAMPLES = "checking the samples on"
+    PREDICT = "predicting"  # Have the oracle's outputs ready for its confirming.
     JUDGE = "judging"
     TIME = "timing"
     CONFIRM = "confirming"

@@ -45,12 +45,19 @@ def cached_tokenization(folder: Path) -> Tokenization:
 
     if stored := stored_tokenization(folder):
         return stored
-    work = Work("tokenizer", folder.name, [_digest_of(folder), *map(version_of, ("transformers", "tokenizers"))])
-    if item := work.load("tokenization"):
+    if item := _work_on(folder).load("tokenization"):
         return Tokenization(*item.facts)
     (found,) = in_child(f"reading the tokenizer in {folder}", _without_torch, folder)
-    work.save("tokenization", Item({}, found))
+    cache_tokenization(found, folder)
     return found
+
+
+def cache_tokenization(tokenization: Tokenization, folder: Path) -> None:
+    _work_on(folder).save("tokenization", Item({}, tokenization))
+
+
+def _work_on(folder: Path) -> Work:
+    return Work("tokenizer", folder.name, [_digest_of(folder), *map(version_of, ("transformers", "tokenizers"))])
 
 
 def _without_torch(folder: Path) -> Iterator[Tokenization]:

@@ -20,6 +20,7 @@ import numpy as np
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 COUNT = 16_384
+CACHES = ("TENSORACLE_CACHE_DIR", "CUPY_CACHE_DIR", "CUDA_CACHE_PATH")  # No side may find what another has compiled.
 FIRST_VECTOR = "import tensoracle_cli; model = tensoracle_cli.load('best'); model.run(model.prepare(['A first text.']))"
 
 
@@ -38,7 +39,8 @@ def paragraphs():
 def seconds(*command, home, cache, release=None):
     """Times a new process. `cache` names a folder, which starts empty."""
     path = os.pathsep.join(filter(None, [release, os.environ.get("PYTHONPATH")]))
-    environment = os.environ | {"TENSORACLE_CACHE_DIR": str(Path(home, cache).absolute()), "PYTHONPATH": path}
+    caches = {name: str(Path(home, cache, name).absolute()) for name in CACHES}
+    environment = os.environ | caches | {"PYTHONPATH": path}
     start = time.perf_counter()
     subprocess.run([sys.executable, *command], cwd=home, env=environment, check=True)
     return time.perf_counter() - start

@@ -28,6 +28,7 @@ RECORDED = {
 }
 SECONDS = {Action.JUDGE: 5, Action.CONFIRM: 10, Action.FIT: 30, Action.WIDEN: 60, Action.TIME: 1}
 GPU = SearchSettings(on_gpu=True)
+THROUGHPUT = GPU._replace(may_be_host_bound=True)
 CPU = SearchSettings(on_gpu=False)
 
 
@@ -42,18 +43,20 @@ class Replay:
     gains: dict = field(default_factory=lambda: {PROFILES: 1.3, "gelu": 1.05, "rows": 1.04, "softmax": 0.9})
     unconfirmable: tuple = ()
     wrong_engines: tuple = ()  # Until they have a way round.
+    host: HostTime = field(default_factory=HostTime)
+    is_interrupted: bool = False
     log: list = field(default_factory=list)
 
     def run(self):
         trials = [Trial(PRECISIONS[name], number=at, is_by_passes=True) for at, name in enumerate(self.records)]
-        while jobs := next_jobs(trials, self.settings, self.seconds):
+        while jobs := next_jobs(trials, self.settings, self.seconds, is_interrupted=self.is_interrupted):
             for job in jobs:
                 self.seconds -= SECONDS.get(job.action, 0)
                 if self.seconds <= 0 and not job.is_required:
                     break
                 self.log.append((job.action, str(job.trial)))
                 assert len(self.log) < 500
-                trial = replace(job.trial, done=job.trial.done | {job.action})
+                trial = replace(job.trial, done=job.trial.done | {job.action}, host=self.host)
                 trials[trial.number], *made = self.answer(job, trial, trials)
                 trials += [replace(each, number=len(trials) + at) for at, each in enumerate(made)]
         return outcome_of(trials, self.settings)
@@ -200,13 +203,37 @@ def test_no_plan_is_picked_that_is_slower_than_a_more_accurate_one(figures):
     assert chosen.gpu_ms <= 1.02 * min(ms for ms, _ in figures)
 
 
-@pytest.mark.parametrize(("host_ms", "chosen", "tried"), [(2.0, "fp16", 2), (0.1, "int8-fp16", 7), (30, "fp32", 2)])
-def test_for_throughput_no_format_is_built_where_the_host_sets_the_pace(host_ms, chosen, tried):
-    class WithHost(Replay):
-        def answer(self, job, trial, trials):
-            return [replace(each, host=HostTime(host_ms, overlaps=True)) for each in super().answer(job, trial, trials)]
-
-    replay = WithHost(GPU._replace(may_be_host_bound=True), limit=0.1, gains={PROFILES: 1.0})
+@pytest.mark.parametrize(
+    ("host_ms", "limit", "chosen", "built"),
+    [
+        (2.0, 0.1, "fp16", {"fp16"}),
+        (0.1, 0.1, "int8-fp16", RECORDED.keys() - {"fp32"}),
+        (6, 0.1, "fp16", {"fp16", "fp32"}),
+        (30, 0.1, "fp32", {"fp16", "fp32"}),
+        (2.0, 1e-5, "fp32", RECORDED.keys()),
+    ],
+)
+def test_for_throughput_only_what_could_make_the_job_as_fast_is_built(host_ms, limit, chosen, built):
+    replay = Replay(THROUGHPUT, limit, gains={PROFILES: 1.0}, host=HostTime(host_ms, overlaps=True))
     outcome = replay.run()
-    assert str(outcome.chosen.precision) == chosen and len(outcome.candidates) == len(RECORDED)
-    assert len({name.split()[0] for action, name in replay.log if action is Action.PREPARE}) == tried
+    assert str(outcome.chosen.precision) == chosen
+    assert [str(each.precision) for each in outcome.candidates] == list(RECORDED)
+    assert {name.split()[0] for name in replay.did(Action.PREPARE)} == built
+    assert len(replay.did(Action.CHECK_SAMPLES)) == 1
+    assert not any("stopped" in (each.reason or "") for each in outcome.candidates)
+
+
+@pytest.mark.parametrize("is_interrupted", [False, True])
+@pytest.mark.parametrize("unconfirmable", [(), ("fp16",)])
+def test_for_throughput_a_search_that_is_stopped_at_any_moment_has_a_result(is_interrupted, unconfirmable):
+    settings = THROUGHPUT._replace(has_deadline=not is_interrupted)
+    options = {"is_interrupted": is_interrupted, "unconfirmable": unconfirmable, "host": HostTime(2.0, overlaps=True)}
+    for seconds in range(40):
+        chosen = Replay(settings, 0.1, seconds, **options).run().chosen
+        assert chosen.gpu_ms and (str(chosen) == "fp32" or chosen.status is Status.CONFIRMED)
+
+
+def test_the_oracle_predicts_fp16_before_the_search_waits_for_its_engine():
+    replay = Replay(THROUGHPUT, 0.1)
+    replay.run()
+    assert replay.log.index((Action.PREDICT, "fp16")) < replay.log.index((Action.JUDGE, "fp16"))

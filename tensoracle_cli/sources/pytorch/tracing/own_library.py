@@ -30,6 +30,7 @@ from tensoracle_cli.tasks.opening import open_task
 from tensoracle_cli.tasks.prompts import PromptEncoder
 from tensoracle_cli.tasks.task import Detection, Embedding, Reranking, Task
 from tensoracle_cli.tasks.texts import Texts
+from tensoracle_cli.tasks.tokenization import cache_tokenization
 
 _TEXTS = (
     "The cat sat on the mat.",
@@ -125,6 +126,8 @@ def _compare_pipeline(traceable: Traceable, folders: Folders, kind: type[Task]) 
     program = _ModuleProgram(traceable)
     task = open_task(folders.settings, program.serving, kind)
     processor = task.processor
+    if isinstance(processor, Texts):  # Otherwise the command would import transformers again, to read it.
+        cache_tokenization(processor.tokenization, folders.settings)
     is_of_sentences = is_sentence_model(folders.settings, kind) or isinstance(task, Reranking)
     if (
         isinstance(processor, Texts)
