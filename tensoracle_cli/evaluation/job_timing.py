@@ -20,7 +20,7 @@ from tensoracle_cli.runtime.prediction import Predictor
 from tensoracle_cli.runtime.program import Arrays, Program
 from tensoracle_cli.tasks.task import Task
 
-_SECONDS = 0.4  # Of one round.
+_SECONDS = 0.25  # Of one round.
 _ROUNDS = 3
 _FIRST_ITEMS = 64
 _MOST_WINDOWS = 8

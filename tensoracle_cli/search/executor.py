@@ -86,7 +86,7 @@ class Executor:
 
         Those that are `named` by the user are tried even where they cannot make the job faster.
         """
-        may_spare = self._on_gpu and self._engines.goal is Goal.THROUGHPUT and not named
+        may_spare = self._on_gpu and self._engines.goal is Goal.THROUGHPUT and not (named or is_thorough)
         is_exact = not self._judge.references
         settings = SearchSettings(self._on_gpu, is_thorough, time_limit.has_deadline, is_exact, may_spare)
         is_by_passes = not self._judge.plain.definition.has_own_types

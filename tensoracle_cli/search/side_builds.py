@@ -1,12 +1,13 @@
-"""Building a search's plans side by side in other processes, and compiling their kernels there."""
+"""Building a search's plans side by side in other processes, and compiling kernels there."""
 
 import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -34,16 +35,16 @@ _PROCESS_BYTES = 2 << 30  # Beside its weights, on the host and on the GPU alike
 _POLL_SECONDS = 0.1
 
 
-def most_builders(model: LoadedModel, weight_bytes: int) -> int:
+def most_builders(target: Target, weight_bytes: int) -> int:
     """Count how many builds the cores and half of the memory allow at once. The command itself needs the other half.
 
     TensorRT 11 times its tactics as it builds, and other work on the GPU would spoil those times and ours.
     The command then builds each plan itself, one at a time.
     """
-    if model.target.gpu is None or model.target.library.name == support.ENTERPRISE:
+    if target.gpu is None or target.library.name == support.ENTERPRISE:
         return 0
     by_host = memory_estimate.memory_bytes() // 2 // (memory_estimate.COPIES_IN_A_BUILD * weight_bytes + _PROCESS_BYTES)
-    by_gpu = cuda.free_bytes(model.target.gpu) // 2 // (weight_bytes + _PROCESS_BYTES)
+    by_gpu = cuda.free_bytes(target.gpu) // 2 // (weight_bytes + _PROCESS_BYTES)
     return min(os.cpu_count() or 1, by_host, by_gpu)
 
 
@@ -78,8 +79,14 @@ class _Build:
 
 
 class SideBuilds:
-    def __init__(self, schedule: Callable[..., Future[Any]] | None, listener: Listener) -> None:
-        """With no way to schedule a job it does nothing, and whoever wants a plan builds it."""
+    def __init__(
+        self, schedule: Callable[..., Future[Any]] | None, listener: Listener, meanwhile: Callable[[], object]
+    ) -> None:
+        """With no way to schedule a job it does nothing, and whoever wants a plan builds it.
+
+        `meanwhile` is called before the first wait for a plan.
+        """
+        self._meanwhile = cache(meanwhile)
         self._schedule = schedule
         self._listener = listener
         self._builds: dict[str, _Build] = {}
@@ -100,6 +107,7 @@ class SideBuilds:
         if key not in self._builds:
             return
         build = self._builds[key]
+        self._meanwhile()
         _wait_for([build])
         try:
             for job in build.jobs:
@@ -114,9 +122,24 @@ class SideBuilds:
 
 
 @contextmanager
-def side_builds(builders: int, listener: Listener) -> Iterator[SideBuilds]:
+def side_builds(builders: int, listener: Listener, meanwhile: Callable[[], object]) -> Iterator[SideBuilds]:
     with jobs.pool(builders) if builders else nullcontext() as schedule:
-        yield SideBuilds(schedule, listener)
+        yield SideBuilds(schedule, listener, meanwhile)
+
+
+def compile_side_by_side(entry: Entry, target: Target) -> None:
+    """Compile a plan's fixed profiles in other processes. Whoever loads the plan compiles any that have failed."""
+    count = len(entry.manifest.profiles) * _is_fixed(entry)
+    builders = min(count, most_builders(target, entry.manifest.plan_bytes))
+    if builders > 1:
+        with jobs.pool(builders) as schedule:
+            compiling = [schedule(_compile, entry, profile, None) for profile in range(count)]
+            for job in progress.counted("compiling kernels", compiling, count):
+                wait([job])
+
+
+def _is_fixed(entry: Entry) -> bool:
+    return all(shape.min == shape.max for profile in entry.manifest.profiles for shape in profile.values())
 
 
 def _wait_for(builds: Sequence[_Build]) -> None:
@@ -147,8 +170,7 @@ def _build(
     request = replace(request_for(source, target, config, data), variant_at=None)
     built = PlanCache(Listener()).obtain(request, load=True)
     entry = Entry(built.entry.folder, built.entry.manifest)
-    is_fixed = all(shape.min == shape.max for profile in entry.manifest.profiles for shape in profile.values())
-    if config.profiles and is_fixed and not source.plugins:
+    if config.profiles and _is_fixed(entry) and not source.plugins:
         return entry, range(len(entry.manifest.profiles))
     with built.engine(target) as engine:
         if like:

@@ -79,13 +79,16 @@ class SearchSettings(NamedTuple):
     is_thorough: bool = False
     has_deadline: bool = False
     is_fp32_exact: bool = True  # It is the reference, and no original or stored outputs are.
-    may_be_host_bound: bool = False  # The goal is throughput, and the user has named no precisions.
+    may_be_host_bound: bool = False  # The goal is throughput, and the user has asked for no precisions or more effort.
 
 
 class Standings:
     def __init__(self, trials: Sequence[Trial], settings: SearchSettings) -> None:
         self.by_number = trials
-        self.spared = _spared(trials, settings) if settings.may_be_host_bound else []
+        self.needs_a_faster_plan, needs_fp32 = _needs_of_the_job(trials, settings)
+        # The precisions that wait for fp16, or that its times have ruled out. Their profiles are slow to compile.
+        needed: dict[AnyPrecision, bool] = {FP32: needs_fp32, FP16: True}
+        self.spared = [it for it in trials if not (it.done or needed.get(it.precision, self.needs_a_faster_plan))]
         self.trials = [each for each in trials if each not in self.spared]
         self.settings = settings
         # Each precision's latest trial that has passed, or else that has been judged, with no changes for speed.
@@ -174,19 +177,18 @@ class Standings:
         ]
 
 
-def _spared(trials: Sequence[Trial], settings: SearchSettings) -> list[Trial]:
-    """List the precisions that wait for fp16, or that its times have ruled out. Their profiles are slow to compile.
+def _needs_of_the_job(trials: Sequence[Trial], settings: SearchSettings) -> tuple[bool, bool]:
+    """Tell whether a plan that is faster than fp16 could gain, and whether fp32 could win. fp16's times decide.
 
-    A lower one gains only where the GPU sets the pace, and fp32 is as fast only where the host does.
+    The first gains only where the GPU sets the pace, and fp32 is as fast only where the host does.
     """
     fp16 = next((each for each in trials if each.precision == FP16), None)
-    if fp16 is None or fp16.failure or fp16.passed is False:
-        return []
-    gpu_ms = fp16.gpu_ms
-    needs_lower = gpu_ms and gpu_ms > _GPU_BOUND * fp16.host.ms
-    needs_fp32 = settings.has_deadline or (gpu_ms and _FP32_AT_BEST * gpu_ms <= SAME_SPEED * fp16.host.ms)
-    waiting = (each for each in trials if each.precision != FP16 and not each.done)
-    return [each for each in waiting if not (needs_fp32 if each.precision == FP32 else needs_lower)]
+    if not settings.may_be_host_bound or fp16 is None or fp16.failure or fp16.passed is False:
+        return True, True
+    if not fp16.gpu_ms:
+        return False, settings.has_deadline
+    could_fp32_tie = _FP32_AT_BEST * fp16.gpu_ms <= SAME_SPEED * fp16.host.ms
+    return fp16.gpu_ms > _GPU_BOUND * fp16.host.ms, could_fp32_tie or settings.has_deadline
 
 
 def _standing(trial: Trial) -> int:

@@ -52,7 +52,7 @@ def _vary_early(now: Standings) -> Jobs:
 def _try_the_plain_form(now: Standings) -> Jobs:
     """Time fp16 with none of our rewrites too, so that no plan is shipped which TensorRT alone would beat."""
     fp16 = [each for each in now.trials if each.precision == FP16 and each.placed and each.parent is None]
-    return _each(Action.TRY_PLAIN_FORM, fp16 if now.settings.on_gpu else [])
+    return _each(Action.TRY_PLAIN_FORM, fp16 if now.settings.on_gpu and now.needs_a_faster_plan else [])
 
 
 def _find_detours(now: Standings) -> Jobs:

@@ -21,9 +21,10 @@ from tensoracle_cli.passes.cache_layers import with_cache_layers
 from tensoracle_cli.plans.cached import Built
 from tensoracle_cli.plans.making import make_plan
 from tensoracle_cli.process import guard
-from tensoracle_cli.runtime.engines import Engine, running
+from tensoracle_cli.runtime.engines import running
 from tensoracle_cli.runtime.folder import KERNELS, MANIFEST, PLAN
 from tensoracle_cli.runtime.plan_files import manifest_in
+from tensoracle_cli.search.side_builds import compile_side_by_side
 from tensoracle_cli.ship.folder_model import folder_source, folder_variant
 from tensoracle_cli.ship.folder_writing import replace_plan
 
@@ -56,7 +57,7 @@ def build_folder(folder: Path, sms: Sequence[int], library: str | None, *, allow
         write_own(staged / PLAN, bytes(plan))
         write_own(staged / MANIFEST, manifest.encode())
         if target.is_here:
-            _stage_kernels(Engine(plan, target, manifest), staged / KERNELS)
+            _stage_kernels(plan, manifest, target, staged)
         with guard.unwatched():  # The old manifest was read, and is meant to be replaced.
             replace_plan(folder, staged)
     return Built(Entry(folder, manifest), "miss")
@@ -70,8 +71,13 @@ def _options(old: Manifest, graph: Graph) -> BuilderOptions:
     return BuilderOptions(old.profile, values, outcome["optimization_level"], profiles=old.profiles)
 
 
-def _stage_kernels(engine: Engine, staged: Path) -> None:
-    staged.mkdir()
-    with engine, running(engine.precision):
+def _stage_kernels(plan: memoryview, manifest: Manifest, target: Target, staged: Path) -> None:
+    """Compile the plan's kernels. Processes share those through a cache entry, so the plan gets one for the while."""
+    entry = Entry(staged / "entry", manifest)
+    entry.folder.mkdir()
+    write_own(entry.plan, bytes(plan))
+    compile_side_by_side(entry, target)
+    (staged / KERNELS).mkdir()
+    with Built(replace(entry, content=plan), "miss").engine(target) as engine, running(engine.precision):
         for file in engine.compiled_kernels():
-            shutil.copyfile(file, staged / file.name)
+            shutil.copyfile(file, staged / KERNELS / file.name)

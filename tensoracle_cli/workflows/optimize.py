@@ -4,8 +4,10 @@ import shutil
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
+from functools import partial
+from importlib import import_module
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from tensoracle_cli.cache.manifest import Manifest, beside
 from tensoracle_cli.declaration import AxisRanges
@@ -42,17 +44,21 @@ from tensoracle_cli.search.side_builds import most_builders, side_builds
 from tensoracle_cli.search.trial_engines import TrialEngines
 from tensoracle_cli.search.trials import Trial
 from tensoracle_cli.search.variations import ProfileChoices
-from tensoracle_cli.ship import folder_writing, onnx_files
+from tensoracle_cli.ship import folder_writing
 from tensoracle_cli.ship.folder_writing import copy_processor
 from tensoracle_cli.ship.gate_file import gate_file_for
-from tensoracle_cli.ship.triton_repository import Repository, require_drivable, write_repository
 from tensoracle_cli.sources.source import Source
 from tensoracle_cli.support import RTX
 from tensoracle_cli.tasks.opening import open_task
 from tensoracle_cli.tasks.task import Detection, suggested_limit
 from tensoracle_cli.tasks.user_processor import UserProcessor
 
+if TYPE_CHECKING:
+    from tensoracle_cli.ship.onnx_files import Exported
+    from tensoracle_cli.ship.triton_repository import Repository
+
 _OLDEST_DEFAULT_SM = 80
+_ONNX_WRITER = "tensoracle_cli.ship.onnx_files"  # It takes seconds to import, which is done while plans are built.
 
 
 class SearchOptions(NamedTuple):
@@ -84,8 +90,8 @@ class Optimized:
     stopped_early: bool = False
     steps: Sequence[Trial] = ()  # Of the search for speed.
     fp16_ms: float | None = None  # Before any search for speed.
-    repository: Repository | None = None
-    onnx: onnx_files.Exported | None = None
+    repository: "Repository | None" = None
+    onnx: "Exported | None" = None
     kept: Sequence[Rule] = ()  # The layers that the choice keeps at another precision.
     notes: list[str] = field(default_factory=list)
     goal: Goal = Goal.GPU
@@ -170,8 +176,11 @@ def optimize(
                 open_task(staged / PROCESSOR, judge.plain.serving, trust_code=True), samples.items(), data.prompt_name
             )
         folder_writing.require_usable(folder)  # The command may have read the processor that it would replace.
-        builders = most_builders(judge.model, weight_bytes(judge.graph)) if chosen_device.kind == "gpu" else 0
-        with side_builds(builders, listener) as builds, closing(TrialEngines(judge, builds, goal, job)) as engines:
+        builders = most_builders(judge.model.target, weight_bytes(judge.graph)) if chosen_device.kind == "gpu" else 0
+        with (
+            side_builds(builders, listener, partial(import_module, _ONNX_WRITER)) as builds,
+            closing(TrialEngines(judge, builds, goal, job)) as engines,
+        ):
             executor = Executor(split, limits, chosen_device, engines, scratch, profiles.changes)
             outcome = executor.search(precisions, time_limit, is_thorough=options.is_thorough, named=options.precisions)
             if searched := outcome.chosen:
@@ -210,6 +219,8 @@ def optimize(
         result.notes += _cost_of_ranges(result, why_ranged)
         try:
             if options.triton:
+                from tensoracle_cli.ship.triton_repository import write_repository
+
                 variant = judge.variant(result.chosen.config)
                 result.repository = write_repository(result.source.path, variant, options.triton)
         finally:  # A fault in the repository must not cost the search.
@@ -272,6 +283,8 @@ def require_usable(setup: Setup, options: SearchOptions, data: SampleOptions, li
         raise _too_few_samples("two batches", is_raw=False)
     folder_writing.require_usable(folder)
     if options.triton:
+        from tensoracle_cli.ship.triton_repository import require_drivable
+
         require_drivable(setup, options.triton)
 
 
@@ -320,6 +333,8 @@ def _stage_plan(judge: Judge, variant: Variant, staged: Path) -> Manifest:
 
 def _stage_results(result: Optimized, chosen: Trial, judge: Judge, staged: Path) -> None:
     """Write the choice's files in the folder `staged`, and describe them in `result` as they will lie."""
+    from tensoracle_cli.ship import onnx_files
+
     folder = result.folder
     variant = judge.variant(chosen.config)
     try:

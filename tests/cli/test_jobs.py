@@ -40,7 +40,7 @@ def test_a_file_in_the_working_folder_does_not_shadow_pythons_own_in_a_job():
 def side_build(body, listener):
     judge = reference_of(model())
     recipe(body, head="import os")
-    with side_builds(1, listener) as builds:
+    with side_builds(1, listener, lambda: None) as builds:
         builds.submit("key", judge.model, BuildConfig(), [judge.batch(0)], None)
         builds.wait_for("key")
 

@@ -5,7 +5,6 @@ import os
 import sys
 import textwrap
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
@@ -94,8 +93,8 @@ def test_tensorrt_11_builds_nothing_beside_the_command(monkeypatch):
     monkeypatch.setattr(cuda, "free_bytes", lambda _: 80 << 30)
     monkeypatch.setattr(os, "cpu_count", lambda: 16)
     gpu = cuda.Gpu("an L4", 89, "13.0", 0)
-    models = [SimpleNamespace(target=Target(Library(name, "11"), gpu)) for name in (RTX, ENTERPRISE)]
-    assert most_builders(models[0], 0) > 1 and most_builders(models[1], 0) == 0
+    targets = [Target(Library(name, "11"), gpu) for name in (RTX, ENTERPRISE)]
+    assert most_builders(targets[0], 0) > 1 and most_builders(targets[1], 0) == 0
 
 
 def test_one_plan_serves_several_gpus_and_cards_go_by_name(cli, linear):

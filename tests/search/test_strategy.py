@@ -219,6 +219,7 @@ def test_for_throughput_only_what_could_make_the_job_as_fast_is_built(host_ms, l
     assert str(outcome.chosen.precision) == chosen
     assert [str(each.precision) for each in outcome.candidates] == list(RECORDED)
     assert {name.split()[0] for name in replay.did(Action.PREPARE)} == built
+    assert bool(replay.did(Action.TRY_PLAIN_FORM)) == ("int8-fp16" in built)
     assert len(replay.did(Action.CHECK_SAMPLES)) == 1
     assert not any("stopped" in (each.reason or "") for each in outcome.candidates)
 
