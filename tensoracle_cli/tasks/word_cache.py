@@ -1,7 +1,7 @@
 """Remembering each word's tokens, for tokenizers that never look past a space or a punctuation mark, such as BERT's.
 
-A word is what lies between spaces. Its pieces are its marks, and what lies between those.
-The library still tokenizes every piece, but only once. Most of a text's words have been met before.
+A word here is a mark of ASCII, or what lies between those and spaces.
+The library still tokenizes every word, but only once. Most of a text's words have been met before.
 """
 
 import re
@@ -17,9 +17,10 @@ import numpy as np
 from tensoracle_cli.arrays import Array
 
 _ID_BYTES = 4
-_FEW_PIECES = 32  # These are not worth waking the library's threads for.
+_FEW_WORDS = 32  # These are not worth waking the library's threads for.
 _ENTRY_BYTES = 150  # Of a word in the cache, beside its letters and its tokens.
 _MOST_BYTES = 32 << 20  # Past this it starts again.
+_DROPPED = "\1"  # The normalizer drops it, as it does any control character.
 _pack = struct.Struct("i").pack
 
 
@@ -32,19 +33,15 @@ class Tokens(NamedTuple):
     cut_short: int  # How many texts lost their end.
 
 
-class _Known(dict[str, bytes]):
-    """The packed tokens of words and of their pieces. One that is new is learnt as it is looked up."""
+class _Known(dict[bytes, bytes]):
+    """The packed tokens of words in UTF-8. One that is new is learnt as it is looked up."""
 
-    __slots__ = ("_has_added_words", "_lowers_case", "_own_bytes", "_pieces_of", "_tokenize_word", "_tokenizer")
+    __slots__ = ("_has_added_words", "_lowers_case", "_own_bytes", "_tokenize_word", "_tokenizer")
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
         self._own_bytes = 0
-        # An added token is matched before the text is split. One that is a single word is not matched beside a "_".
-        added = tokenizer.get_added_tokens_decoder().values()
-        marks = set(string.punctuation).difference(*(each.content + "_" * each.single_word for each in added))
-        self._pieces_of = re.compile("[^ {0}]+|[{0}]".format(re.escape("".join(marks)))).findall
-        self._has_added_words = any(each.content.isalnum() for each in added)
+        self._has_added_words = any(each.content.isalnum() for each in tokenizer.get_added_tokens_decoder().values())
         self._lowers_case = tokenizer.normalizer.lowercase
         self._tokenize_word = tokenizer.model.tokenize
 
@@ -52,26 +49,25 @@ class _Known(dict[str, bytes]):
     def is_full(self) -> bool:
         return _ENTRY_BYTES * len(self) + self._own_bytes > _MOST_BYTES
 
-    def __missing__(self, word: str) -> bytes:
-        if word.isalnum() and word.isascii() and not self._has_added_words:  # It needs only the library's last stage.
-            tokens = self._tokenize_word(word.lower() if self._lowers_case else word)
-            packed = b"".join([_pack(token.id) for token in tokens])
-        elif len(pieces := self._pieces_of(word)) != 1:  # A new word, such as `(cats),`, seldom has a new piece.
-            packed = b"".join(map(self.__getitem__, pieces))
+    def __missing__(self, word: bytes) -> bytes:
+        if word.isalnum() and not self._has_added_words:  # Plain letters and digits need only the library's last stage.
+            packed = b""
+            for token in self._tokenize_word((word.lower() if self._lowers_case else word).decode()):
+                packed += _pack(token.id)
         else:
-            packed = _packed(self._tokenizer.encode(word, add_special_tokens=False).ids)
+            packed = _packed(self._tokenizer.encode(word.decode(), add_special_tokens=False).ids)
         self._own_bytes += len(word) + len(packed)
         self[word] = packed
         return packed
 
-    def learn_together(self, texts: Iterable[str]) -> None:
-        """Tokenize the new pieces of these texts that are not ASCII. They need all the stages, and so the threads."""
-        words = filterfalse(self.__contains__, " ".join(texts).split(" "))
-        pieces = [*{each for each in self._pieces_of(" ".join(words)) if not (each.isascii() or each in self)}]
-        if len(pieces) > _FEW_PIECES:
-            packed = [_packed(each.ids) for each in self._tokenizer.encode_batch_fast(pieces, add_special_tokens=False)]
-            self._own_bytes += sum(map(len, (*pieces, *packed)))
-            self.update(zip(pieces, packed, strict=True))
+    def learn_together(self, texts: Iterable[bytes]) -> None:
+        """Tokenize the new words of these texts that are not ASCII. They need all the stages, and so the threads."""
+        words = [*filterfalse(self.__contains__, {*filterfalse(bytes.isascii, b" ".join(texts).split())})]
+        if len(words) > _FEW_WORDS:
+            encodings = self._tokenizer.encode_batch_fast(list(map(bytes.decode, words)), add_special_tokens=False)
+            packed = [_packed(each.ids) for each in encodings]
+            self._own_bytes += sum(map(len, (*words, *packed)))
+            self.update(zip(words, packed, strict=True))
 
 
 class WordCache:
@@ -86,15 +82,21 @@ class WordCache:
         self._before = _packed(probe.ids[:start])
         self._after = _packed(probe.ids[start + probe.sequence_ids.count(0) :])
         self._room = _ID_BYTES * max_length - len(self._before + self._after)
+        # An added token is matched before the text is split. One that is a single word is not matched beside a "_".
+        added = tokenizer.get_added_tokens_decoder().values()
+        marks = set(string.punctuation).difference(*(each.content + "_" * each.single_word for each in added))
+        self._replacements = [(ord(mark), mark.encode(), f" {mark} ".encode()) for mark in marks]
+        self._replacements += [(ord(each), each.encode(), _DROPPED.encode()) for each in "\v\f"]  # They part no words.
 
     @staticmethod
     def suits(tokenizer: Any) -> bool:
-        """Whether a text's tokens are just those of its pieces, inside a fixed template."""
+        """Whether a text's tokens are just those of its words, inside a fixed template."""
         from tokenizers import normalizers, pre_tokenizers
 
         probe = tokenizer.encode("a")
         return (
             isinstance(tokenizer.normalizer, normalizers.BertNormalizer)
+            and tokenizer.normalizer.clean_text
             and isinstance(tokenizer.pre_tokenizer, pre_tokenizers.BertPreTokenizer)
             and all(re.fullmatch(r"[!-~]+", token.content) for token in tokenizer.get_added_tokens_decoder().values())
             and not getattr(tokenizer.model, "dropout", None)
@@ -106,15 +108,24 @@ class WordCache:
         if self._known.is_full:
             self._known = _Known(self._tokenizer)
         known = self._known  # Another thread may start again meanwhile.
-        if others := list(filterfalse(str.isascii, texts)):
+        spaced = self._spaced(texts)
+        if others := list(filterfalse(bytes.isascii, spaced)):
             known.learn_together(others)
         look_up = known.__getitem__
-        whole = [b"".join(map(look_up, text.split(" "))) for text in texts]
+        whole = [b"".join(map(look_up, text.split())) for text in spaced]
         kept = [each[: self._room] for each in whole]
         joined = self._before + (self._after + self._before).join(kept) + self._after
         special = len(self._before + self._after)
         lengths = [(len(each) + special) // _ID_BYTES for each in kept]
         return Tokens(np.frombuffer(joined, np.int32), lengths, None, sum(len(each) > self._room for each in whole))
+
+    def _spaced(self, texts: Sequence[str]) -> list[bytes]:
+        """Put spaces around the marks, in all the texts at once."""
+        joined = b"\0".join([text.replace("\0", _DROPPED).encode() for text in texts])
+        for code, old, new in self._replacements:
+            if code in joined:
+                joined = joined.replace(old, new)
+        return joined.split(b"\0")
 
 
 def _packed(ids: Sequence[int]) -> bytes:

@@ -13,7 +13,20 @@ from tensoracle_cli.tasks.word_cache import WordCache
 pytestmark = needs_samples
 
 WORDS = ["cat", "Cat", "CAT", "s", "##s", "##S", "c", "e", "1", "##1", "日", *",.;_+=[]-"]
-FRAGMENTS = [*WORDS, *string.punctuation, " ", " ", "  ", "\t", "\0", "É", "\u0301", "\u037e", "≠", "[UNK]", "a" * 99]
+FRAGMENTS = [
+    *WORDS,
+    *string.punctuation,
+    " ",
+    " ",
+    "  ",
+    *"\t\n\r\v\f\0\1\x1c\x85\xa0",
+    "É",
+    "\u0301",
+    "\u037e",
+    "≠",
+    "[UNK]",
+    "a" * 99,
+]
 # Added tokens, by their text and their options.
 ADDED = {
     "none": {},
