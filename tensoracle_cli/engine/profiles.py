@@ -139,10 +139,10 @@ def padded_inputs(arrays: Mapping[str, Array], computed: Array | None, shapes: M
 
     A `Stack` is left short. The rows after it keep an earlier call's pictures, which change no other row.
     """
-    padded = {
-        name: array if isinstance(array, Stack) else np.asarray(padded_to(array, shapes[name]), order="C")
-        for name, array in arrays.items()
-    }
+    padded = dict(arrays)
+    for name, array in arrays.items():
+        if not (isinstance(array, Stack) and array.shape[1:] == shapes[name][1:]):
+            padded[name] = np.asarray(padded_to(np.asarray(array), shapes[name]), order="C")
     if computed is None:
         return padded
     return padded | token_indices(padded_to(computed, shapes[ROWS]), *shapes[POSITIONS])

@@ -111,12 +111,14 @@ def pixels_of(item: Any, mode: str, place: str) -> Array:
     from PIL import Image, ImageOps
 
     if isinstance(item, Image.Image):
-        return np.atleast_3d(_eight_bits(ImageOps.exif_transpose(item), place).convert(mode))
+        with _loading:  # Pillow reads its file only now, and a call may have the same picture twice.
+            upright = ImageOps.exif_transpose(item)
+        return _pixels(upright, mode, place)
     if isinstance(item, np.ndarray):
         if item.dtype != np.uint8 or item.shape[2:] != (3,) or not item.size:
             found = f"{item.dtype} {format_shape(item.shape)}"
             raise InputError(f"{place} must be an RGB array of uint8, height x width x 3, and it is {found}")
-        return item if mode == "RGB" else pixels_of(Image.fromarray(item), mode, place)
+        return item if mode == "RGB" else _pixels(Image.fromarray(item), mode, place)
     if isinstance(item, bytes | bytearray | memoryview):
         return _decoded(io.BytesIO(item), mode, place)
     if not isinstance(item, str | os.PathLike):
@@ -132,15 +134,19 @@ def pixels_of(item: Any, mode: str, place: str) -> Array:
         raise
 
 
+def _pixels(picture: Any, mode: str, name: str) -> Array:
+    return np.atleast_3d(_eight_bits(picture, name).convert(mode))
+
+
 def _decoded(file: Path | io.BytesIO, mode: str, name: str) -> Array:
-    from PIL import Image
+    from PIL import Image, ImageOps
 
     too_large = InputError(f"{name} has over {MAX_PIXELS:,} pixels, which is the limit")
     try:
         with Image.open(file, formats=_FORMATS) as picture:
             if picture.width * picture.height > MAX_PIXELS:
                 raise too_large
-            return pixels_of(picture, mode, name)
+            return _pixels(ImageOps.exif_transpose(picture), mode, name)
     except InputError:
         raise
     except Image.DecompressionBombError:  # Pillow's own limit is higher.

@@ -16,6 +16,8 @@ from pycocotools.cocoeval import COCOeval
 from helpers.checkpoints import needs_hub
 from helpers.detectors import detector_folder, write_detector, write_pictures
 from tensoracle_cli import InputError, load
+from tensoracle_cli.arrays import Stack
+from tensoracle_cli.engine.profiles import padded_inputs
 from tensoracle_cli.evaluation.job_timing import Goal, Job
 from tensoracle_cli.ir.tails import split_off_tail, tail_from_json, tail_to_json
 from tensoracle_cli.oracle.evaluate import Oracle
@@ -276,3 +278,21 @@ def test_a_batch_of_pictures_reaches_the_program_without_a_copy(cli):
             (sent,) = batching.collated(batch, encoded, processor, model.io).values()
             (conformed,) = model.program.serving.conformed({"images": sent}).values()
             assert list(map(id, conformed.rows)) == [id(encoded.arrays["images"].rows[at]) for at in batch.items]
+
+
+def test_one_picture_that_pillow_has_yet_to_read_may_be_given_many_times(cli):
+    write_pictures()
+    detector_folder(cli)
+    Image.fromarray(np.random.default_rng(0).integers(256, size=(900, 900, 3), dtype=np.uint8)).save("large.png")
+    with load("best", device="cpu") as model, Image.open("large.png") as unread:
+        np.testing.assert_equal(
+            model.predict([unread] * 8, confidence=0), model.predict(["large.png"] * 8, confidence=0)
+        )
+
+
+def test_pictures_that_were_not_copied_are_still_padded_on_their_other_axes():
+    rows = [np.ones((2, 3), np.float32)] * 2
+    (short,) = padded_inputs({"x": Stack(rows)}, None, {"x": (4, 2, 3)}).values()
+    (wider,) = padded_inputs({"x": Stack(rows)}, None, {"x": (4, 2, 5)}).values()
+    assert short.rows is rows
+    np.testing.assert_array_equal(wider, np.pad(rows, ((0, 2), (0, 0), (0, 2))))
