@@ -93,6 +93,8 @@ def yolo_detections(
     letterbox = processor.real if isinstance(processor, Frames) else processor
     assert isinstance(letterbox, Letterbox)
     settings = letterbox.settings
+    if not settings.is_detr and output.shape[2:] != (6,):  # A file whose NMS was cut off keeps its metadata.
+        settings = settings._replace(has_final_boxes=False)
     found = _likely(name, output, settings, confidence)
     spans = list(starmap(slice, pairwise(np.searchsorted(found.owners, range(len(pictures) + 1)).tolist())))
     if settings.has_final_boxes or settings.is_detr:

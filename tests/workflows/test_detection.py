@@ -296,3 +296,17 @@ def test_pictures_that_were_not_copied_are_still_padded_on_their_other_axes():
     (wider,) = padded_inputs({"x": Stack(rows)}, None, {"x": (4, 2, 5)}).values()
     assert short.rows is rows
     np.testing.assert_array_equal(wider, np.pad(rows, ((0, 2), (0, 0), (0, 2))))
+
+
+def test_a_file_whose_nms_was_cut_off_is_decoded_as_raw_whatever_its_metadata_says(cli):
+    truths = write_pictures()
+    model = onnx.load(write_detector())
+    model.metadata_props.add(key="args", value="{'nms': True}")
+    onnx.save(model, "cut.onnx")
+    answers = []
+    for file in ("cut.onnx", "yolo.onnx"):
+        detector_folder(cli, model=file)
+        with load("best", device="cpu") as loaded:
+            answers.append(loaded.predict(pictures()))
+    require_found(answers[0], truths)
+    np.testing.assert_equal(*answers)
