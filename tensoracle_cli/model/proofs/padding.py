@@ -1,6 +1,5 @@
 """Proving on the oracle that zeros at the end of an axis change no output, and that a batch's rows are independent."""
 
-import math
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -12,15 +11,12 @@ from tensoracle_cli.declaration import MAX_AXIS, InputShape, Shape, ValueRange
 from tensoracle_cli.engine.profiles import Padding, Place, padded_to
 from tensoracle_cli.errors import InputError, TensoracleError
 from tensoracle_cli.ir.graph import Graph
-from tensoracle_cli.model.memory_estimate import weight_bytes
-from tensoracle_cli.model.proofs.probes import Proofs, agree, float_ranges, probe_inputs, small_shapes
+from tensoracle_cli.model.proofs.probes import Proofs, agree, backend_for, float_ranges, probe_inputs, small_shapes
 from tensoracle_cli.model.shapes import Shapes, axis_name
-from tensoracle_cli.oracle.backend import CPU, Backend
+from tensoracle_cli.oracle.backend import Backend
 from tensoracle_cli.oracle.evaluate import Oracle
 from tensoracle_cli.process import progress
 
-# The weights' bytes times the probes' values. The CPU ends a smaller proof before CuPy has compiled its kernels.
-_LITTLE_WORK = 2e11
 _ROWS = 2
 _MOST_ROWS = 8  # Of a probe. A larger batch would only cost time.
 _OTHER_SIZES = 5  # So that no other axis is taken for the batch's.
@@ -73,8 +69,7 @@ def _proved_cuts(
 ) -> list[Place]:
     """The outputs' axes that follow the padded one. `sizes` has each probe's shapes, before and after padding."""
     name, at = place
-    work = weight_bytes(graph) * sum(math.prod(shapes[name]) for trial in sizes for shapes in trial)
-    oracle = Oracle(graph, backend=backend if work > _LITTLE_WORK else CPU)
+    oracle = Oracle(graph, backend=backend_for(graph, [each[name] for trial in sizes for each in trial], backend))
     probes = []
     refusals = []
     with progress.step(f"proving that {axis} may be padded"):

@@ -1,6 +1,7 @@
 """What the proofs share: generated batches, whether two results agree, and the record of what is proved."""
 
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,11 +14,15 @@ from tensoracle_cli.dtypes import is_float
 from tensoracle_cli.ir.graph import Graph
 from tensoracle_cli.ir.lookups import id_ranges
 from tensoracle_cli.metrics.comparison import compare_outputs
+from tensoracle_cli.model.memory_estimate import weight_bytes
+from tensoracle_cli.oracle.backend import CPU, Backend
 
 _FEWEST_IDS = 8  # A smaller table may be one of token types, or be read by a mask.
 _AGREEMENT = 1e-4  # Relative L2: another order of summation in fp32.
 # The ranges of the floats in the probes. A maximum sees the zeros only among negative values, and a minimum likewise.
 _FLOATS = ((-1.0, 1.0), (-2.0, -1.0), (1.0, 2.0))
+# The weights' bytes times the probes' values. The CPU ends a smaller proof before CuPy has compiled its kernels.
+_LITTLE_WORK = 2e11
 
 
 class Proofs:
@@ -37,6 +42,11 @@ class Proofs:
                 self._work.save(key, item)
             self._known[key] = item.facts
         return self._known[key]
+
+
+def backend_for(graph: Graph, shapes: Iterable[Shape], backend: Backend) -> Backend:
+    """Choose where a proof is computed, from the main input's shape in each of its runs."""
+    return backend if weight_bytes(graph) * sum(map(math.prod, shapes)) > _LITTLE_WORK else CPU
 
 
 def float_ranges(graph: Graph) -> Sequence[tuple[float, float]]:

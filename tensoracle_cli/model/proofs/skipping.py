@@ -12,7 +12,7 @@ from tensoracle_cli.ir.graph import Graph
 from tensoracle_cli.ir.skipping import Skipping
 from tensoracle_cli.metrics.comparison import compare_outputs
 from tensoracle_cli.metrics.fills import GAP, LEAST_FILL
-from tensoracle_cli.model.proofs.probes import Proofs, agree, float_ranges, probe_inputs, small_shapes
+from tensoracle_cli.model.proofs.probes import Proofs, agree, backend_for, float_ranges, probe_inputs, small_shapes
 from tensoracle_cli.model.shapes import Shapes
 from tensoracle_cli.oracle.backend import Backend
 from tensoracle_cli.oracle.evaluate import Oracle
@@ -21,6 +21,7 @@ from tensoracle_cli.process import progress
 
 _ROWS = 3
 _LENGTH = 128  # Or the most that the plan takes. A layer may reach far along the sequence.
+_RUNS = 3  # Of each batch: as it is, and with each of the two ways of skipping.
 _OWN_FILL = 0.01  # Relative L2. A mask that is added to a logit leaves that logit in the sum.
 
 Batch = Mapping[str, Array]
@@ -48,8 +49,10 @@ def _proved(
         )
     skipping = Skipping(mask, [name for name, tensor in graph.outputs.items() if layers.leading[tensor] == 2])
     with progress.step(f"proving that the padding of {mask} may be skipped"):
+        batches = list(_batches(graph, mask, sizes, values))
+        backend = backend_for(graph, [sizes[mask]] * len(batches) * _RUNS, backend)
         oracle = Oracle(graph, backend=backend)
-        probes = [(batch, oracle.run(batch)) for batch in _batches(graph, mask, sizes, values)]
+        probes = [(batch, oracle.run(batch)) for batch in batches]
         unzeroed = Oracle(skip_padding(graph, Skipping(mask)), backend=backend, kept=oracle.kept)
         masked = _masked_by_the_model(unzeroed, skipping, probes)
         skipping = replace(skipping, outputs=[name for name in skipping.outputs if name not in masked])
