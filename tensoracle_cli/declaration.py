@@ -66,6 +66,11 @@ class InputShape:
         return ":".join(map(format_shape, shapes))
 
 
+def are_fixed(*profiles: Mapping[str, InputShape]) -> bool:
+    """Whether each of these profiles takes one shape of each input, and no range."""
+    return all(shape.min == shape.max for profile in profiles for shape in profile.values())
+
+
 def parse_input_shape(text: str) -> InputShape:
     """The inverse of `str(InputShape)`."""
     try:

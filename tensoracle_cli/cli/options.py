@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from tensoracle_cli.ir.precision import AnyPrecision
     from tensoracle_cli.metrics.limits import Limits
     from tensoracle_cli.model.config_file import Setup
-    from tensoracle_cli.ship.opening import Shipped
+    from tensoracle_cli.ship.shipped import Shipped
 
 
 def _complete_precision(incomplete: str) -> list[str]:
@@ -245,7 +245,7 @@ class ModelArgument(NamedTuple):
 
         if (self.path / "config.json").is_file() or not looks_like_plan(self.path):
             return None
-        from tensoracle_cli.ship.opening import Shipped
+        from tensoracle_cli.ship.shipped import Shipped
 
         of_a_build = {"--precision", *flags_of("setup")} - {"MODEL", *taken}
         flags.refuse(of_a_build, f"on {self.path}, as a plan is already built")

@@ -9,7 +9,7 @@ import numpy as np
 
 from tensoracle_cli.arrays import Array, numpy_dtype
 from tensoracle_cli.cache.kernels import KernelFile
-from tensoracle_cli.declaration import Shape, format_shape, require_in_range
+from tensoracle_cli.declaration import Shape, are_fixed, format_shape, require_in_range
 from tensoracle_cli.engine import cuda
 from tensoracle_cli.engine.buffers import Buffer
 from tensoracle_cli.engine.loading import LoadedPlan
@@ -55,8 +55,7 @@ class ProfileContext:
         self._plan = plan
         self._captures = captures
         # TensorRT-RTX captures by itself, and keeps a graph for each shape. One of ours can go on any stream.
-        is_static = all(shape.min == shape.max for shape in plan.profiles[profile].values())
-        self._leaves_capture_to_rtx = bool(plan.kernel_files) and not is_static
+        self._leaves_capture_to_rtx = bool(plan.kernel_files) and not are_fixed(plan.profiles[profile])
         self._addresses: dict[str, int] = {}
         self._shapes: str | None = None
         self._kernels: Kernels | None = None

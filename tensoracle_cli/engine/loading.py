@@ -11,7 +11,7 @@ from tensoracle_cli.cache.kernels import KernelFile
 from tensoracle_cli.cache.manifest import Manifest
 from tensoracle_cli.cache.remote.sharing import Sharing
 from tensoracle_cli.cache.store import Entry
-from tensoracle_cli.declaration import EngineIO, InputShape, Shape, TensorSpec, ValueRange
+from tensoracle_cli.declaration import EngineIO, InputShape, Shape, TensorSpec, ValueRange, are_fixed
 from tensoracle_cli.engine import cuda
 from tensoracle_cli.engine.profiles import Serving
 from tensoracle_cli.errors import ExecutionError, TensoracleError, UnsupportedError
@@ -62,7 +62,8 @@ class LoadedPlan:
         self.runtime_caches = loaded.runtime_caches
         self._machine = [gpu.name, gpu.driver, str(loaded.library), [library.tf32_override(), loaded.tf32_is_known_off]]
         if loaded.library.name == support.RTX:
-            self.kernel_files = self._kernel_files(entry, digest.of_bytes(plan), remote)
+            plan_digest = manifest.plan_digest if manifest else digest.of_bytes(plan)
+            self.kernel_files = self._kernel_files(entry, plan_digest, remote)
 
     def _kernel_files(self, entry: Path | None, plan_digest: str, remote: Sharing | None = None) -> list[KernelFile]:
         profiles = ([index] if index else [] for index in range(len(self.profiles)))
@@ -83,8 +84,7 @@ class LoadedPlan:
     @property
     def fixed_profiles(self) -> list[int]:
         """The profiles that take one shape, whose kernels can all be compiled ahead."""
-        fixed = (all(shape.min == shape.max for shape in profile.values()) for profile in self.profiles)
-        return [index for index, is_fixed in enumerate(fixed) if is_fixed and not self.on_host]
+        return [index for index, profile in enumerate(self.profiles) if are_fixed(profile) and not self.on_host]
 
     def _read_io(self) -> EngineIO:
         sides: dict[str, dict[str, TensorSpec]] = {"INPUT": {}, "OUTPUT": {}}

@@ -4,14 +4,14 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from tensoracle_cli.arrays import Array, numpy_dtype
-from tensoracle_cli.declaration import Shape
+from tensoracle_cli.declaration import Shape, are_fixed
 from tensoracle_cli.dtypes import is_float
 from tensoracle_cli.engine import cuda
 from tensoracle_cli.engine.buffers import Fetcher, Memory
@@ -36,13 +36,14 @@ class Runner:
         self._in_flight: object = None
         self.lock = threading.RLock()
         # The contexts take turns, so they need only one scratch memory.
-        has_range = any(shape.min != shape.max for shape in plan.profile.values())
-        has_several = len(plan.profiles) > 1 or (has_range and kept_shapes > 0)
+        has_several = len(plan.profiles) > 1 or (kept_shapes > 0 and not are_fixed(plan.profile))
         size = plan.engine.device_memory_size_v2
         self._scratch = cuda.device_memory(plan.context, size) if has_several else None
         self._state: dict[str, int] = {}
         self._bindings: dict[int, Binding] = {}
-        self._choices: dict[object, tuple[int, dict[str, Shape]]] = {}  # A batch's profile and padded shapes.
+        # A batch's profile and padded shapes. A cache that is emptied and refilled would wake Python's garbage
+        # collector, whose full pass stalls a call for tens of milliseconds. This one drops an entry for each new one.
+        self._fit = lru_cache(_REMEMBERED_SHAPES)(lambda shapes, values: plan.fit(dict(shapes), dict(values)))
         self._last: Binding | None = None
         self._kept: deque[tuple[cuda.Resource, object]] = deque()  # A caller's tensors, until an event has passed.
         self._fetchers = {
@@ -232,12 +233,7 @@ class Runner:
     ) -> tuple[Binding, dict[str, Shape]]:
         """The binding that serves a batch, and the shapes that it now takes. `arrays` has the host's inputs."""
         values = {name: tuple(arrays[name].reshape(-1).tolist()) for name in plan.on_host}
-        key = (*shapes.items(), *values.items())
-        if key not in self._choices:
-            if len(self._choices) == _REMEMBERED_SHAPES:
-                self._choices.clear()
-            self._choices[key] = plan.fit(shapes, values)
-        profile, padded = self._choices[key]
+        profile, padded = self._fit(tuple(shapes.items()), tuple(values.items()))
         self._last = self._binding(plan, profile)
         self._last.prepare(padded, values)
         return self._last, padded
@@ -271,6 +267,7 @@ class Runner:
             self._bindings = {}
             self._fetchers = {}
             self._plan = self._last = None
+            del self._fit  # It holds the plan.
 
     def __enter__(self) -> Self:
         return self

@@ -5,13 +5,11 @@ from functools import cache
 import numpy as np
 
 from tensoracle_cli.declaration import BuilderSettings
-from tensoracle_cli.engine.building import BuilderOptions, build_plan
 from tensoracle_cli.engine.loading import LoadedPlan
 from tensoracle_cli.engine.runner import Runner
 from tensoracle_cli.engine.target import Target
 from tensoracle_cli.errors import UnsupportedError
 from tensoracle_cli.network import library
-from tensoracle_cli.network.definition import Network
 
 _PROBE = 1 + 2.0**-12  # fp32 holds it; TF32, with ten bits of mantissa, rounds it to 1.
 
@@ -26,6 +24,9 @@ def require_true_fp32(target: Target) -> None:
 
 @cache
 def _uses_tf32(target: Target) -> bool:
+    from tensoracle_cli.engine.building import BuilderOptions, build_plan
+    from tensoracle_cli.network.definition import Network
+
     loaded = library.current()
     gpu = target.require_gpu()
     network = Network(loaded)

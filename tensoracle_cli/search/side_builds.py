@@ -14,6 +14,7 @@ from typing import Any
 from tensoracle_cli import support
 from tensoracle_cli.cache import store
 from tensoracle_cli.cache.store import Entry
+from tensoracle_cli.declaration import are_fixed
 from tensoracle_cli.engine import cuda
 from tensoracle_cli.engine.target import Target
 from tensoracle_cli.errors import BuildError, ExecutionError
@@ -129,17 +130,13 @@ def side_builds(builders: int, listener: Listener, meanwhile: Callable[[], objec
 
 def compile_side_by_side(entry: Entry, target: Target) -> None:
     """Compile a plan's fixed profiles in other processes. Whoever loads the plan compiles any that have failed."""
-    count = len(entry.manifest.profiles) * _is_fixed(entry)
+    count = len(entry.manifest.profiles) if are_fixed(*entry.manifest.profiles) else 0
     builders = min(count, most_builders(target, entry.manifest.plan_bytes))
     if builders > 1:
         with jobs.pool(builders) as schedule:
             compiling = [schedule(_compile, entry, profile, None) for profile in range(count)]
             for job in progress.counted("compiling kernels", compiling, count):
                 wait([job])
-
-
-def _is_fixed(entry: Entry) -> bool:
-    return all(shape.min == shape.max for profile in entry.manifest.profiles for shape in profile.values())
 
 
 def _wait_for(builds: Sequence[_Build]) -> None:
@@ -170,7 +167,7 @@ def _build(
     request = replace(request_for(source, target, config, data), variant_at=None)
     built = PlanCache(Listener()).obtain(request, load=True)
     entry = Entry(built.entry.folder, built.entry.manifest)
-    if config.profiles and _is_fixed(entry) and not source.plugins:
+    if config.profiles and are_fixed(*entry.manifest.profiles) and not source.plugins:
         return entry, range(len(entry.manifest.profiles))
     with built.engine(target) as engine:
         if like:

@@ -9,7 +9,8 @@ from tensoracle_cli.evaluation.job_timing import Job, JobTimes
 from tensoracle_cli.process.listener import Listener
 from tensoracle_cli.runtime.engines import Engine, running
 from tensoracle_cli.samples.options import SampleOptions
-from tensoracle_cli.ship.opening import Shipped, open_items, open_pipeline
+from tensoracle_cli.ship.opening import open_pipeline
+from tensoracle_cli.ship.shipped import Shipped, open_items
 
 
 class TimedJob(NamedTuple):

@@ -39,7 +39,7 @@ from tensoracle_cli.runtime.plan_files import library_for, manifest_in, read_pla
 from tensoracle_cli.samples.options import SampleOptions
 from tensoracle_cli.samples.samples import GENERATED, Samples
 from tensoracle_cli.ship.gate_file import read_gate_file
-from tensoracle_cli.ship.opening import open_samples_for
+from tensoracle_cli.ship.shipped import open_samples_for
 from tensoracle_cli.sources.source import SELF
 
 

@@ -32,7 +32,7 @@ from tensoracle_cli.samples.opening import find_processor
 from tensoracle_cli.samples.options import SampleOptions
 from tensoracle_cli.samples.raw import rows, tables
 from tensoracle_cli.samples.samples import Samples
-from tensoracle_cli.ship.opening import Shipped
+from tensoracle_cli.ship.shipped import Shipped
 from tensoracle_cli.tasks.logit_rules import choose_token
 from tensoracle_cli.tasks.prompts import encode_without_torch
 

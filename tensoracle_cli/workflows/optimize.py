@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from tensoracle_cli.cache.manifest import Manifest, beside
-from tensoracle_cli.declaration import AxisRanges
+from tensoracle_cli.declaration import AxisRanges, are_fixed
 from tensoracle_cli.engine.device import Device, choose_device
 from tensoracle_cli.engine.target import has
 from tensoracle_cli.errors import BuildError, InputError, UnsupportedError, listing
@@ -255,10 +255,9 @@ def _goal(asked: Goal | None, judge: Judge, *, is_portable: bool) -> Goal:
 def _cost_of_ranges(result: Optimized, reason: str | None) -> list[str]:
     """Say what a range of sizes costs a job, where the plan has one."""
     assert result.manifest
-    has_range = any(shape.min != shape.max for profile in result.manifest.profiles for shape in profile.values())
     if (
         result.goal is Goal.GPU
-        or not has_range
+        or are_fixed(*result.manifest.profiles)
         or result.manifest.library.name != RTX
         or not result.manifest.plan_bytes
     ):

@@ -15,7 +15,8 @@ from tensoracle_cli.process import progress
 from tensoracle_cli.process.listener import Listener
 from tensoracle_cli.runtime.prediction import Placed
 from tensoracle_cli.samples.options import SampleOptions
-from tensoracle_cli.ship.opening import Shipped, open_items, open_pipeline
+from tensoracle_cli.ship.opening import open_pipeline
+from tensoracle_cli.ship.shipped import Shipped, open_items
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ from tensoracle_cli.runtime.pipeline import Pipeline
 from tensoracle_cli.runtime.program import Arrays, Program
 from tensoracle_cli.samples.options import SampleOptions
 from tensoracle_cli.samples.samples import Samples
-from tensoracle_cli.ship.opening import Shipped, open_samples_for
+from tensoracle_cli.ship.shipped import Shipped, open_samples_for
 from tensoracle_cli.tensors.folders import stem_of
 from tensoracle_cli.tensors.write import require_format, write_tensors
 

@@ -1,5 +1,6 @@
 """`predict` on engines: its answers, its stored kernels, and the search for a faster job."""
 
+import gc
 import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -49,3 +50,18 @@ def test_the_goal_of_latency_times_single_texts(cli):
     result = text_folder(cli, "--goal", "latency", "-p", "int8row-fp16")
     assert [profile["input_ids"]["max"][0] for profile in result["serves"]["profiles"]][:-1] in ([1], [1, 1], [1, 1, 1])
     assert result["job"]["latency"]["median_ms"] > result["chosen"]["gpu_ms"] > 0
+
+
+def test_calls_of_many_shapes_do_not_wake_the_garbage_collector(cli):
+    """Its full pass stalls a call for tens of milliseconds. It runs when objects pile up, even for a while."""
+    text_folder(cli)
+    random = np.random.default_rng(0)
+    calls = [["a " * length] * rows for rows, length in random.integers(1, [64, 30], (3000, 2)).tolist()]
+    with load("best") as model:
+        for texts in calls[:1000]:
+            model.predict(texts)
+        gc.collect()
+        before = gc.get_stats()[0]["collections"]
+        for texts in calls[1000:]:
+            model.predict(texts)
+        assert gc.get_stats()[0]["collections"] - before <= 2
