@@ -20,8 +20,9 @@ SAME_SPEED = 1.02
 # a format gains a tenth or so. The whole job would then gain less than its own noise.
 _GPU_BOUND = 2.0
 _HOST_BOUND = "it was not built, as in fp16 the host sets the pace as much as the GPU does. -p tries it anyway"
-_FP32_AT_BEST = 2.0  # Its GPU time over fp16's, on full batches. It moves twice the bytes, and has no tensor cores.
-_FP32_IS_SLOWER = "it was not built, as fp16 passes, and fp32 would slow the job. -p fp32 times it anyway"
+# fp32's GPU time over fp16's, on full batches. It has no tensor cores: even a model as small as MiniLM takes 4.5 times.
+_FP32_AS_A_RULE = 4.0
+_FP32_IS_SLOWER = "it was not built, as fp16 passes, and fp32 is likely to slow the job. -p fp32 times it anyway"
 _STOPPED = "the search was stopped before it was judged"
 
 
@@ -187,7 +188,7 @@ def _needs_of_the_job(trials: Sequence[Trial], settings: SearchSettings) -> tupl
         return True, True
     if not fp16.gpu_ms:
         return False, settings.has_deadline
-    could_fp32_tie = _FP32_AT_BEST * fp16.gpu_ms <= SAME_SPEED * fp16.host.ms
+    could_fp32_tie = _FP32_AS_A_RULE * fp16.gpu_ms <= SAME_SPEED * fp16.host.ms
     return fp16.gpu_ms > _GPU_BOUND * fp16.host.ms, could_fp32_tie or settings.has_deadline
 
 

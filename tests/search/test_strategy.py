@@ -208,7 +208,8 @@ def test_no_plan_is_picked_that_is_slower_than_a_more_accurate_one(figures):
     [
         (2.0, 0.1, "fp16", {"fp16"}),
         (0.1, 0.1, "int8-fp16", RECORDED.keys() - {"fp32"}),
-        (6, 0.1, "fp16", {"fp16", "fp32"}),
+        (6, 0.1, "fp16", {"fp16"}),
+        (10, 0.1, "fp16", {"fp16", "fp32"}),
         (30, 0.1, "fp32", {"fp16", "fp32"}),
         (2.0, 1e-5, "fp32", RECORDED.keys()),
     ],
