@@ -13,6 +13,8 @@ import traceback
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from importlib import import_module
 from typing import Any, TypeVar
 
 import pebble
@@ -28,6 +30,7 @@ _AT_THE_START = {
     "PYTHONSAFEPATH": __name__,  # It imports no user's file in the working folder, such as `random.py`.
     "PYTHONWARNINGS": "ignore:resource_tracker",  # The locks of a job that was killed are cleared without a word.
 }
+_MEANWHILE: ContextVar[Callable[[], object]] = ContextVar("meanwhile", default=lambda: None)
 
 
 def start(function: Callable[..., T], *arguments: Any, may_fork: bool = False) -> Future[T]:
@@ -41,19 +44,34 @@ def start(function: Callable[..., T], *arguments: Any, may_fork: bool = False) -
 
 
 @contextmanager
-def pool(workers: int, *, reuses: bool = False) -> Iterator[Callable[..., Future[Any]]]:
+def pool(workers: int, *, reuses: bool = False, imports: str = __name__) -> Iterator[Callable[..., Future[Any]]]:
     """Give a function that queues a job, as `start` starts one. Leaving the block kills the unfinished jobs.
 
     Each job has a process of its own, unless the pool `reuses` one until it crashes or passes a job's `timeout`.
+    The first job starts all the processes, and each `imports` a module while it has no job.
     """
     context = multiprocessing.get_context("spawn")
     with _starting():
-        processes = pebble.ProcessPool(workers, max_tasks=0 if reuses else 1, context=context)
+        processes = pebble.ProcessPool(workers, 0 if reuses else 1, import_module, (imports,), context)
         try:
             yield lambda *call, timeout=None: processes.schedule(_run, call, timeout=timeout)
         finally:
             processes.stop()
             processes.join()
+
+
+@contextmanager
+def meanwhile(work: Callable[[], object]) -> Iterator[None]:
+    """Give the command some work for when it would wait for a job inside the block. It is called at each such wait."""
+    token = _MEANWHILE.set(work)
+    try:
+        yield
+    finally:
+        _MEANWHILE.reset(token)
+
+
+def before_waiting() -> None:
+    _MEANWHILE.get()()
 
 
 def result_of(job: Future[T], doing: str | None, *, who: str = "the process", hint: str | None = None) -> T:
@@ -75,6 +93,7 @@ def in_child(doing: str, generator: Callable[..., Iterable[T]], *arguments: Any)
         with writer:
             job = start(_send_all, writer, generator, arguments)
         try:
+            before_waiting()
             with suppress(EOFError, OSError):
                 while True:
                     yield reader.recv()

@@ -143,7 +143,7 @@ class Executor:
             if needs_scales and trial.placed:  # At best, every layer that it covers gets the format.
                 trial = replace(trial, estimate=self._estimate(trial.placed, partial(_at_best, trial.placed)))
         if self._on_gpu:
-            self._engines.start_building(trial.config)
+            self._engines.start_building(trial.config, is_alone=job.is_alone)
         return [trial]
 
     def _describe(self, job: Job) -> Changed:

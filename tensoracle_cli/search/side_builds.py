@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -52,11 +51,13 @@ def most_builders(target: Target, weight_bytes: int) -> int:
 class _Build:
     """A plan's build, and after it a job for each of its fixed profiles, which takes seconds to compile."""
 
-    def __init__(self, schedule: Callable[..., Future[Any]], precision: str, *arguments: Any) -> None:
+    def __init__(
+        self, schedule: Callable[..., Future[Any]], precision: str, built: Future[Any], like: Entry | None
+    ) -> None:
         self.precision = precision
         self._schedule = schedule
-        self._like = arguments[-1]
-        self.built = schedule(_build, *arguments)
+        self._like = like
+        self.built = built
         self._compiling: list[Future[None]] = []
         self._is_scheduled = threading.Event()
         self.built.add_done_callback(self._compile)
@@ -80,14 +81,8 @@ class _Build:
 
 
 class SideBuilds:
-    def __init__(
-        self, schedule: Callable[..., Future[Any]] | None, listener: Listener, meanwhile: Callable[[], object]
-    ) -> None:
-        """With no way to schedule a job it does nothing, and whoever wants a plan builds it.
-
-        `meanwhile` is called before the first wait for a plan.
-        """
-        self._meanwhile = cache(meanwhile)
+    def __init__(self, schedule: Callable[..., Future[Any]] | None, listener: Listener) -> None:
+        """With no way to schedule a job it does nothing, and whoever wants a plan builds it."""
         self._schedule = schedule
         self._listener = listener
         self._builds: dict[str, _Build] = {}
@@ -100,15 +95,30 @@ class SideBuilds:
             source = model.source
             pinned = replace(source, revision=source.checkpoint.revision if source.checkpoint else None)
             entries = entries_of(Setup(pinned, config))
-            arguments = (source.path, source.weights, entries, config.widen, batches, like)
-            self._builds[key] = _Build(self._schedule, str(config.precision), *arguments)
+            built = self._schedule(_build, source.path, source.weights, entries, config.widen, batches, like)
+            self._builds[key] = _Build(self._schedule, str(config.precision), built, like)
+
+    def build_here(self, key: str, build: Callable[[], Built]) -> Built | None:
+        """Build a plan in the command while the side processes start, and have them compile it.
+
+        For a plan that is built alone this is the sooner way, as the command has read the model already.
+        """
+        if not self._schedule:
+            return None
+        self._schedule(jobs.be_silent)  # Any job starts them.
+        plan = build()
+        entry = replace(plan.entry, content=None)  # The jobs read the plan from the cache.
+        built: Future[Any] = Future()
+        built.set_result((entry, _fixed_profiles(entry)))
+        self._builds[key] = _Build(self._schedule, entry.manifest.precision, built, None)
+        return replace(plan, entry=entry)
 
     def wait_for(self, key: str) -> None:
         """Wait for one plan, and raise the error that its build met."""
         if key not in self._builds:
             return
         build = self._builds[key]
-        self._meanwhile()
+        jobs.before_waiting()
         _wait_for([build])
         try:
             for job in build.jobs:
@@ -123,20 +133,26 @@ class SideBuilds:
 
 
 @contextmanager
-def side_builds(builders: int, listener: Listener, meanwhile: Callable[[], object]) -> Iterator[SideBuilds]:
-    with jobs.pool(builders) if builders else nullcontext() as schedule:
-        yield SideBuilds(schedule, listener, meanwhile)
+def side_builds(builders: int, listener: Listener) -> Iterator[SideBuilds]:
+    with jobs.pool(builders, imports=__name__) if builders else nullcontext() as schedule:
+        yield SideBuilds(schedule, listener)
 
 
 def compile_side_by_side(entry: Entry, target: Target) -> None:
     """Compile a plan's fixed profiles in other processes. Whoever loads the plan compiles any that have failed."""
-    count = len(entry.manifest.profiles) if are_fixed(*entry.manifest.profiles) else 0
+    count = len(_fixed_profiles(entry))
     builders = min(count, most_builders(target, entry.manifest.plan_bytes))
     if builders > 1:
         with jobs.pool(builders) as schedule:
             compiling = [schedule(_compile, entry, profile, None) for profile in range(count)]
             for job in progress.counted("compiling kernels", compiling, count):
                 wait([job])
+
+
+def _fixed_profiles(entry: Entry) -> range:
+    """All of a plan's profiles, or none if any has a range."""
+    profiles = entry.manifest.profiles
+    return range(len(profiles) if are_fixed(*profiles) else 0)
 
 
 def _wait_for(builds: Sequence[_Build]) -> None:
@@ -167,8 +183,8 @@ def _build(
     request = replace(request_for(source, target, config, data), variant_at=None)
     built = PlanCache(Listener()).obtain(request, load=True)
     entry = Entry(built.entry.folder, built.entry.manifest)
-    if config.profiles and are_fixed(*entry.manifest.profiles) and not source.plugins:
-        return entry, range(len(entry.manifest.profiles))
+    if config.profiles and not source.plugins and (fixed := _fixed_profiles(entry)):
+        return entry, fixed
     with built.engine(target) as engine:
         if like:
             engine.loaded.start_from_kernels_of(like)

@@ -39,7 +39,7 @@ def _confirm(trial: Trial | None) -> Jobs:
 
 def _prepare(now: Standings) -> Jobs:
     """Start every build at once. Those that need no scales can start first."""
-    return _each(Action.PREPARE, now.trials)
+    return (job._replace(is_alone=len(now.trials) == 1) for job in _each(Action.PREPARE, now.trials))
 
 
 def _vary_early(now: Standings) -> Jobs:

@@ -4,7 +4,7 @@ import json
 import statistics
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 from tensoracle_cli.cache import layout, store
@@ -43,6 +43,7 @@ class TrialEngines:
         # What an earlier search learnt of a config, so that this one need not lower its graph.
         self._work = judge.config_work("candidates", values, str(target.gpu), target.sms)
         self._plans: dict[str, Built] = {}  # Without their bytes.
+        self._built_here: dict[str, Built | None] = {}  # Their kernels may still be compiling.
         self._sizes: dict[str, tuple[Shares, int]] = {}
         self._likenesses: dict[str, Built] = {}
         self._idle: dict[str, Engine] = {}  # The one that was used longest ago comes first.
@@ -67,9 +68,14 @@ class TrialEngines:
                 self._work.save(["size", key], Item({}, self._sizes[key]))
         return self._sizes[key]
 
-    def start_building(self, config: BuildConfig) -> None:
+    def start_building(self, config: BuildConfig, *, is_alone: bool) -> None:
+        """`is_alone` says that no other plan is wanted until this one has been timed."""
         key = self._judge.key_of(config)
-        if not self._known_plan(config):
+        if self._known_plan(config):
+            return
+        if is_alone:
+            self._built_here[key] = self._builds.build_here(key, partial(self._judge.plan_of, config, load=False))
+        else:
             like = self._likenesses.get(key)
             self._builds.submit(key, self._judge.model, config, self.traffic, like.entry if like else None)
 
@@ -83,7 +89,8 @@ class TrialEngines:
         key = self._judge.key_of(config)
         if key not in self._plans:
             self._builds.wait_for(key)
-            self._plans[key] = self._known_plan(config) or self._judge.plan_of(config, load=False)
+            found = self._built_here.get(key) or self._known_plan(config)
+            self._plans[key] = found or self._judge.plan_of(config, load=False)
             if self._work:
                 self._work.save(["plan", key], Item({}, self._plans[key].entry.manifest.to_json()))
         return self._plans[key]

@@ -136,3 +136,4 @@ class Job(NamedTuple):
     others: Sequence[Trial] = ()  # To time beside it, or whose changes to combine.
     ladder: Ladder = ()
     is_required: bool = False  # It runs whatever the time limit says, so that there is always a result.
+    is_alone: bool = False  # The plans of all other precisions wait for what this trial's times show.

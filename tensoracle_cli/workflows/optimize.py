@@ -4,7 +4,7 @@ import shutil
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -31,6 +31,7 @@ from tensoracle_cli.own_files import staging
 from tensoracle_cli.plans.blueprints import Blueprint
 from tensoracle_cli.plans.cached import PlanCache
 from tensoracle_cli.plans.requests import request_for_variant
+from tensoracle_cli.process import jobs
 from tensoracle_cli.process.listener import Listener
 from tensoracle_cli.process.time_limit import TimeLimit
 from tensoracle_cli.quantization.formats import FAST_FORMS
@@ -114,14 +115,17 @@ def optimize(
     limits: Limits,
     folder: Path,
     device: str,
-    backend: Backend,
+    open_backend: Callable[[], Backend],
     time_limit: TimeLimit,
     listener: Listener,
     report: Callable[[Optimized], str],
 ) -> Optimized:
     """`report` gives the HTML page of a result, which is written with the other files."""
     setup = setup._replace(source=replace(setup.source, may_build_later=True))
-    setup, samples = open_data(setup, data, listener)
+    open_backend = cache(open_backend)
+    with jobs.meanwhile(open_backend):  # Starting CuPy takes seconds, and an export takes longer.
+        setup, samples = open_data(setup, data, listener)
+    backend = open_backend()
     if len(samples.batches) < 2:
         raise _too_few_samples("two batches", is_raw=samples.is_raw)
     chosen_device = choose_device(device, setup.source.target(), [FP16], backend)
@@ -176,15 +180,16 @@ def optimize(
                 open_task(staged / PROCESSOR, judge.plain.serving, trust_code=True), samples.items(), data.prompt_name
             )
         folder_writing.require_usable(folder)  # The command may have read the processor that it would replace.
+        judge.plain.definition.axis_names()  # The ONNX file needs them, and a build spends the network.
         builders = most_builders(judge.model.target, weight_bytes(judge.graph)) if chosen_device.kind == "gpu" else 0
         with (
-            side_builds(builders, listener, partial(import_module, _ONNX_WRITER)) as builds,
+            jobs.meanwhile(partial(import_module, _ONNX_WRITER)),
+            side_builds(builders, listener) as builds,
             closing(TrialEngines(judge, builds, goal, job)) as engines,
         ):
             executor = Executor(split, limits, chosen_device, engines, scratch, profiles.changes)
             outcome = executor.search(precisions, time_limit, is_thorough=options.is_thorough, named=options.precisions)
             if searched := outcome.chosen:
-                judge.plain.definition.axis_names()  # The ONNX file needs them, and the build spends the network.
                 built = executor.as_built(searched)
                 candidates = [built if each is searched else each for each in outcome.candidates]
                 outcome = outcome._replace(chosen=built, candidates=candidates)

@@ -37,10 +37,28 @@ def test_a_file_in_the_working_folder_does_not_shadow_pythons_own_in_a_job():
     assert "PYTHONSAFEPATH" not in os.environ and "PYTHONWARNINGS" not in os.environ
 
 
+def test_the_command_does_other_work_once_a_child_has_started():
+    def wait_for_its_file():
+        while not Path("made").exists():
+            time.sleep(0.01)
+        done.append(True)
+
+    done = []
+    with jobs.meanwhile(wait_for_its_file):
+        assert list(jobs.in_child("making a folder", map, os.mkdir, ["made"])) == [None]
+    assert list(jobs.in_child("counting", range, 1)) == [0]
+    assert done == [True]
+
+
+def test_a_pools_processes_import_a_module_before_their_job():
+    with jobs.pool(1, imports="colorsys") as schedule:
+        assert schedule(eval, "'colorsys' in __import__('sys').modules").result()
+
+
 def side_build(body, listener):
     judge = reference_of(model())
     recipe(body, head="import os")
-    with side_builds(1, listener, lambda: None) as builds:
+    with side_builds(1, listener) as builds:
         builds.submit("key", judge.model, BuildConfig(), [judge.batch(0)], None)
         builds.wait_for("key")
 

@@ -11,7 +11,7 @@ import pytest
 
 from helpers import python
 from helpers.checkpoints import needs_samples, sentences
-from helpers.text_folders import text_folder
+from helpers.text_folders import text_folder, write_text_model
 from tensoracle_cli import load
 
 pytestmark = [pytest.mark.gpu, needs_samples]
@@ -46,6 +46,11 @@ def test_a_folder_answers_as_its_oracle_does_and_never_compiles(cli):
     np.testing.assert_allclose(np.load("damaged.npy"), lost, atol=1e-3)
 
 
+def test_the_one_plan_that_the_command_builds_is_compiled_side_by_side(cli):
+    said = cli("optimize", *write_text_model(), "--min-row-cosine", 0.99, "-o", "best", "--debug").err
+    assert "the side build of fp16 has ended" in said and "the side build of fp16 failed" not in said
+
+
 def test_the_goal_of_latency_times_single_texts(cli):
     result = text_folder(cli, "--goal", "latency", "-p", "int8row-fp16")
     assert [profile["input_ids"]["max"][0] for profile in result["serves"]["profiles"]][:-1] in ([1], [1, 1], [1, 1, 1])
@@ -56,12 +61,12 @@ def test_calls_of_many_shapes_do_not_wake_the_garbage_collector(cli):
     """Its full pass stalls a call for tens of milliseconds. It runs when objects pile up, even for a while."""
     text_folder(cli)
     random = np.random.default_rng(0)
-    calls = [["a " * length] * rows for rows, length in random.integers(1, [64, 30], (3000, 2)).tolist()]
+    calls = [["a " * length] * rows for rows, length in random.integers(1, [64, 30], (5000, 2)).tolist()]
     with load("best") as model:
-        for texts in calls[:1000]:
+        gc.collect()  # This also empties Python's stores of spare tuples, which the first calls fill again.
+        for texts in calls[:3000]:
             model.predict(texts)
-        gc.collect()
         before = gc.get_stats()[0]["collections"]
-        for texts in calls[1000:]:
+        for texts in calls[3000:]:
             model.predict(texts)
         assert gc.get_stats()[0]["collections"] - before <= 2

@@ -235,6 +235,13 @@ def test_for_throughput_a_search_that_is_stopped_at_any_moment_has_a_result(is_i
         assert chosen.gpu_ms and (str(chosen) == "fp32" or chosen.status is Status.CONFIRMED)
 
 
+def test_only_a_plan_that_all_others_wait_for_is_built_alone():
+    trials = [Trial(PRECISIONS[name], number=at, is_by_passes=True) for at, name in enumerate(RECORDED)]
+    assert [(str(job.trial), job.is_alone) for job in next_jobs(trials, THROUGHPUT, 60)] == [("fp16", True)]
+    for settings in (GPU, THROUGHPUT._replace(has_deadline=True)):
+        assert {job.is_alone for job in next_jobs(trials, settings, 60)} == {False}
+
+
 def test_the_oracle_predicts_fp16_before_the_search_waits_for_its_engine():
     replay = Replay(THROUGHPUT, 0.1)
     replay.run()

@@ -1,6 +1,7 @@
 """The verbs that make a plan, or a file that goes into one."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -81,7 +82,8 @@ def optimize(
     def report(result: Optimized) -> str:
         return html.render(choice_page.page(result, choices.gate_command(result, data, device)))
 
-    result = optimize(setup, search, data, limits, output, device, backend_for(oracle, device, out), limit, out, report)
+    open_backend = partial(backend_for, oracle, device, out)
+    result = optimize(setup, search, data, limits, output, device, open_backend, limit, out, report)
     gate = choices.gate_command(result, data, device)
     out.show(choices.optimized_json(result, gate), lambda: choices.optimized_document(result, gate))
     if limit.is_interrupted:
