@@ -15,6 +15,7 @@ from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from importlib import import_module
+from multiprocessing.context import SpawnContext
 from typing import Any, TypeVar
 
 import pebble
@@ -31,6 +32,17 @@ _AT_THE_START = {
     "PYTHONWARNINGS": "ignore:resource_tracker",  # The locks of a job that was killed are cleared without a word.
 }
 _MEANWHILE: ContextVar[Callable[[], object]] = ContextVar("meanwhile", default=lambda: None)
+
+
+class _KeepsLocks(SpawnContext):
+    """Pebble drops a pool's locks before it ends its processes. One that is just starting would print a traceback."""
+
+    def __init__(self) -> None:
+        self.locks: list[Any] = []
+
+    def RLock(self) -> Any:
+        self.locks.append(super().RLock())
+        return self.locks[-1]
 
 
 def start(function: Callable[..., T], *arguments: Any, may_fork: bool = False) -> Future[T]:
@@ -50,7 +62,7 @@ def pool(workers: int, *, reuses: bool = False, imports: str = __name__) -> Iter
     Each job has a process of its own, unless the pool `reuses` one until it crashes or passes a job's `timeout`.
     The first job starts all the processes, and each `imports` a module while it has no job.
     """
-    context = multiprocessing.get_context("spawn")
+    context = _KeepsLocks()
     with _starting():
         processes = pebble.ProcessPool(workers, 0 if reuses else 1, import_module, (imports,), context)
         try:
@@ -58,6 +70,7 @@ def pool(workers: int, *, reuses: bool = False, imports: str = __name__) -> Iter
         finally:
             processes.stop()
             processes.join()
+            context.locks.clear()
 
 
 @contextmanager

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import time
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 
 import psutil
@@ -28,6 +29,18 @@ def test_a_pool_survives_a_crash_and_kills_what_is_unfinished():
         assert jobs.result_of(fine, "testing") != os.getpid()
         schedule(time.sleep, 600)
     assert not [each for each in psutil.Process().children() if "spawn_main" in " ".join(each.cmdline())]
+
+
+def test_a_pool_that_ends_while_its_processes_start_prints_nothing(capfd, monkeypatch):
+    """The processes are slow to start, and slower to be ended, as on a busy machine."""
+    Path("slow").mkdir()
+    Path("slow/sitecustomize.py").write_text("import time; time.sleep(0.5)")
+    monkeypatch.setenv("PYTHONPATH", "slow", prepend=os.pathsep)
+    terminate = BaseProcess.terminate
+    monkeypatch.setattr(BaseProcess, "terminate", lambda process: (process.join(2), terminate(process)))
+    with jobs.pool(2) as schedule:
+        schedule(os.getpid)
+    assert capfd.readouterr() == ("", "")
 
 
 def test_a_file_in_the_working_folder_does_not_shadow_pythons_own_in_a_job():
