@@ -140,12 +140,12 @@ def side_builds(builders: int, listener: Listener) -> Iterator[SideBuilds]:
 
 def compile_side_by_side(entry: Entry, target: Target) -> None:
     """Compile a plan's fixed profiles in other processes. Whoever loads the plan compiles any that have failed."""
-    count = len(_fixed_profiles(entry))
-    builders = min(count, most_builders(target, entry.manifest.plan_bytes))
+    profiles = _fixed_profiles(entry)
+    builders = min(len(profiles), most_builders(target, entry.manifest.plan_bytes))
     if builders > 1:
         with jobs.pool(builders) as schedule:
-            compiling = [schedule(_compile, entry, profile, None) for profile in range(count)]
-            for job in progress.counted("compiling kernels", compiling, count):
+            compiling = [schedule(_compile, entry, profile, None) for profile in profiles]
+            for job in progress.counted("compiling kernels", compiling, len(compiling)):
                 wait([job])
 
 
@@ -182,7 +182,7 @@ def _build(
     data = Samples([SampleBatch.of_arrays(path, batch, spool) for batch in batches])
     request = replace(request_for(source, target, config, data), variant_at=None)
     built = PlanCache(Listener()).obtain(request, load=True)
-    entry = Entry(built.entry.folder, built.entry.manifest)
+    entry = replace(built.entry, content=None)
     if config.profiles and not source.plugins and (fixed := _fixed_profiles(entry)):
         return entry, fixed
     with built.engine(target) as engine:
