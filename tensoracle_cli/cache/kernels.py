@@ -15,7 +15,7 @@ class KernelFile:
     def __init__(self, entry: Path | None, identity: list[object], remote: Sharing | None = None) -> None:
         self._in_entry = entry is not None
         self._remote = remote
-        self.similar: KernelFile | None = None  # Another plan's, to start from. TensorRT takes the kernels that match.
+        self.similar: KernelFile | None = None  # Another file to start from. TensorRT takes the kernels that match.
         self.shipped: Path | None = None  # A copy in a folder of `optimize`'s, which is only read.
         self.path = (entry or layout.kernels()) / f"{digest.of_json(identity)[:16]}.kernels"
 

@@ -64,6 +64,8 @@ class LoadedPlan:
         if loaded.library.name == support.RTX:
             plan_digest = manifest.plan_digest if manifest else digest.of_bytes(plan)
             self.kernel_files = self._kernel_files(entry, plan_digest, remote)
+        for file in self.kernel_files[1:]:
+            file.similar = self.kernel_files[0]  # Every context starts on the first profile, and needs its kernels.
 
     def _kernel_files(self, entry: Path | None, plan_digest: str, remote: Sharing | None = None) -> list[KernelFile]:
         profiles = ([index] if index else [] for index in range(len(self.profiles)))

@@ -10,6 +10,7 @@ from helpers import normal
 from helpers.padded_batches import BERT, MASKS, SKIP, write_samples
 from helpers.ragged_batches import FORMS, require_like_the_reference
 from tensoracle_cli import EngineBuild, layers, open_engine
+from tensoracle_cli.engine.contexts import Kernels
 
 pytestmark = pytest.mark.gpu
 
@@ -47,14 +48,34 @@ def test_an_engine_that_skips_padding_takes_every_kind_of_it(cli, sizes):
     assert result["batches"] == len(MASKS) and result["precisions"]["fp16"]["relative_l2_error"] < 0.01
 
 
-def test_the_api_takes_the_tightest_profile_with_its_own_buffers_too():
-    cupy = pytest.importorskip("cupy")
-
+def tanh_engine(rows):
     def define(network):
         model = layers.Model(network)
         model.output("y", layers.tanh(model.input("x", "float32", ("rows", 16))))
 
-    with open_engine(define, EngineBuild(), name="tanh", graph_version=1, axes={"rows": "2,4,1:8:64"}) as engine:
+    return open_engine(define, EngineBuild(), name="tanh", graph_version=1, axes={"rows": rows})
+
+
+def test_a_later_profile_starts_with_the_kernels_of_the_first():
+    """Every context starts on the first profile, so it would compile those again."""
+    with tanh_engine("2,4") as engine:
+        plan = engine.loaded
+        if not plan.kernel_files:
+            pytest.skip("only TensorRT-RTX compiles kernels")
+
+        def bytes_at_the_start(profile):
+            with plan.context:
+                kernels = Kernels(plan.kernel_files[profile], plan.engine.create_runtime_config())
+                return len(bytes(kernels.cache.serialize()))
+
+        empty = bytes_at_the_start(1)
+        engine.warm_up([0])
+        assert bytes_at_the_start(1) == bytes_at_the_start(0) > empty
+
+
+def test_the_api_takes_the_tightest_profile_with_its_own_buffers_too():
+    cupy = pytest.importorskip("cupy")
+    with tanh_engine("2,4,1:8:64") as engine:
         for rows in (4, 2, 9, 4):
             x = normal(rows, 16)
             np.testing.assert_allclose(engine.run({"x": x})["y"], np.tanh(x), atol=1e-5)
