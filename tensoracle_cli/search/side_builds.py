@@ -58,6 +58,7 @@ class _Build:
         self._schedule = schedule
         self._like = like
         self.built = built
+        self.plan: Built | None = None  # Where the command has built it.
         self._compiling: list[Future[None]] = []
         self._is_scheduled = threading.Event()
         self.built.add_done_callback(self._compile)
@@ -98,25 +99,25 @@ class SideBuilds:
             built = self._schedule(_build, source.path, source.weights, entries, config.widen, batches, like)
             self._builds[key] = _Build(self._schedule, str(config.precision), built, like)
 
-    def build_here(self, key: str, build: Callable[[], Built]) -> Built | None:
+    def build_here(self, key: str, build: Callable[[], Built]) -> None:
         """Build a plan in the command while the side processes start, and have them compile it.
 
         For a plan that is built alone this is the sooner way, as the command has read the model already.
         """
         if not self._schedule:
-            return None
+            return
         self._schedule(jobs.be_silent)  # Any job starts them.
         plan = build()
         entry = replace(plan.entry, content=None)  # The jobs read the plan from the cache.
         built: Future[Any] = Future()
         built.set_result((entry, _fixed_profiles(entry)))
         self._builds[key] = _Build(self._schedule, entry.manifest.precision, built, None)
-        return replace(plan, entry=entry)
+        self._builds[key].plan = replace(plan, entry=entry)
 
-    def wait_for(self, key: str) -> None:
-        """Wait for one plan, and raise the error that its build met."""
+    def wait_for(self, key: str) -> Built | None:
+        """Wait for one plan, and raise the error that its build met. Gives the plan, if the command built it."""
         if key not in self._builds:
-            return
+            return None
         build = self._builds[key]
         jobs.before_waiting()
         _wait_for([build])
@@ -127,6 +128,7 @@ class SideBuilds:
         except (BuildError, ExecutionError) as error:
             # The builds beside it may have taken the memory. And only the command can look for a way round a fault.
             self._listener.debug(f"the side build of {build.precision} failed: {error.message}")
+        return build.plan
 
     def wait_for_all(self) -> None:
         _wait_for(list(self._builds.values()))

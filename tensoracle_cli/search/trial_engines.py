@@ -43,7 +43,6 @@ class TrialEngines:
         # What an earlier search learnt of a config, so that this one need not lower its graph.
         self._work = judge.config_work("candidates", values, str(target.gpu), target.sms)
         self._plans: dict[str, Built] = {}  # Without their bytes.
-        self._built_here: dict[str, Built | None] = {}  # Their kernels may still be compiling.
         self._sizes: dict[str, tuple[Shares, int]] = {}
         self._likenesses: dict[str, Built] = {}
         self._idle: dict[str, Engine] = {}  # The one that was used longest ago comes first.
@@ -74,7 +73,7 @@ class TrialEngines:
         if self._known_plan(config):
             return
         if is_alone:
-            self._built_here[key] = self._builds.build_here(key, partial(self._judge.plan_of, config, load=False))
+            self._builds.build_here(key, partial(self._judge.plan_of, config, load=False))
         else:
             like = self._likenesses.get(key)
             self._builds.submit(key, self._judge.model, config, self.traffic, like.entry if like else None)
@@ -88,8 +87,7 @@ class TrialEngines:
         """Find or build a config's plan, once. A side build's error is raised here."""
         key = self._judge.key_of(config)
         if key not in self._plans:
-            self._builds.wait_for(key)
-            found = self._built_here.get(key) or self._known_plan(config)
+            found = self._builds.wait_for(key) or self._known_plan(config)
             self._plans[key] = found or self._judge.plan_of(config, load=False)
             if self._work:
                 self._work.save(["plan", key], Item({}, self._plans[key].entry.manifest.to_json()))

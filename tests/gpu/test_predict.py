@@ -11,7 +11,7 @@ import pytest
 
 from helpers import python
 from helpers.checkpoints import needs_samples, sentences
-from helpers.text_folders import text_folder, write_text_model
+from helpers.text_folders import optimize_texts, text_folder
 from tensoracle_cli import load
 
 pytestmark = [pytest.mark.gpu, needs_samples]
@@ -47,7 +47,7 @@ def test_a_folder_answers_as_its_oracle_does_and_never_compiles(cli):
 
 
 def test_the_one_plan_that_the_command_builds_is_compiled_side_by_side(cli):
-    said = cli("optimize", *write_text_model(), "--min-row-cosine", 0.99, "-o", "best", "--debug").err
+    said = optimize_texts(cli, "--debug").err
     assert "the side build of fp16 has ended" in said and "the side build of fp16 failed" not in said
 
 

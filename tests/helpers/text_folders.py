@@ -17,6 +17,11 @@ def write_text_model(count=48):
     return "recipe.py", "weights.safetensors", "--samples", write_lines("texts.txt", sentences(count, longest=20))
 
 
+def optimize_texts(cli, *options):
+    """Writes `best`, and returns what `optimize` printed."""
+    return cli("optimize", *write_text_model(), "--min-row-cosine", 0.99, "-o", "best", *options)
+
+
 def text_folder(cli, *options):
     """Writes `best`, and returns `optimize`'s result."""
-    return cli("optimize", *write_text_model(), "--min-row-cosine", 0.99, "-o", "best", "--json", *options).json
+    return optimize_texts(cli, "--json", *options).json
