@@ -1,4 +1,6 @@
+import logging
 import signal
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -64,6 +66,9 @@ def cli(capfd):
 
     def run(*arguments, code=0):
         capfd.readouterr()
+        for handler in logging.getLogger("transformers").handlers:
+            if type(handler) is logging.StreamHandler:  # It keeps the stderr of the test that first imported it.
+                handler.stream, handler.flush = sys.stderr, sys.stderr.flush
         found = execute(list(map(str, arguments)))
         out, err = capfd.readouterr()
         return Result(found, out, err, json_or_none(arguments, out)).expecting(code)

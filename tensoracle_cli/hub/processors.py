@@ -1,7 +1,10 @@
 """A checkpoint's tokenizer or image processor. Loading one imports transformers, and runs no code of its own."""
 
+import logging
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +22,21 @@ def do_without_torch() -> None:
     os.environ |= {"TRANSFORMERS_VERBOSITY": "error", "TRANSFORMERS_NO_ADVISORY_WARNINGS": "1"}
 
 
+@contextmanager
+def _not_missing_torch() -> Iterator[None]:
+    """Drop transformers' warning that PyTorch is not installed, since a processor does not need it."""
+
+    def is_other(record: logging.LogRecord) -> bool:
+        return not str(record.msg).startswith("PyTorch was not found")
+
+    logger = logging.getLogger("transformers")
+    logger.addFilter(is_other)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_other)
+
+
 def has_tokenizer(folder: Path) -> bool:
     """With no vocabulary, transformers would make a tokenizer to which every word is unknown."""
     has_vocabulary = any(next(folder.glob(name), None) for name in VOCABULARIES)
@@ -26,6 +44,7 @@ def has_tokenizer(folder: Path) -> bool:
     return has_vocabulary or reads_bytes
 
 
+@_not_missing_torch()
 def load_tokenizer(folder: Path) -> Any:
     from transformers import AutoTokenizer
 
@@ -50,6 +69,7 @@ def stretches(folder: Path) -> bool:
     return bool(has_one_size) and not found.get("do_center_crop", "crop_size" in found)
 
 
+@_not_missing_torch()
 def load_image_processor(folder: Path) -> Any:
     """Always the one that is built on Pillow, so that the pixels do not depend on whether torchvision is there."""
     from transformers import AutoImageProcessor
