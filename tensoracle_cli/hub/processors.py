@@ -19,7 +19,7 @@ _HINT = "Name a checkpoint that has one with --processor NAME, or a folder."
 def do_without_torch() -> None:
     """For a child process that only prepares data. transformers would import PyTorch, and warn if it cannot."""
     sys.modules["torch"] = None  # type: ignore[assignment]
-    os.environ |= {"TRANSFORMERS_VERBOSITY": "error", "TRANSFORMERS_NO_ADVISORY_WARNINGS": "1"}
+    os.environ["TRANSFORMERS_VERBOSITY"] = "error"
 
 
 @contextmanager
